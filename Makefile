@@ -1,0 +1,26 @@
+PYTHON ?= python3
+SEED ?= 0
+BIN := .venv/bin
+
+.PHONY: setup test lint quickstart
+
+setup: .venv/.installed
+
+# MLX has no build for Intel Macs or Windows; everywhere else both engines install.
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "russet needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[torch,mlx,dev]'
+	touch $@
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+quickstart: setup
+	$(BIN)/russet train quickstart --dir runs/quickstart-$(SEED) --set seed=$(SEED)

@@ -1,0 +1,1 @@
+"""Prompts to records: the rq worker, its rollout loop and its engines."""

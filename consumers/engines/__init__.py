@@ -1,0 +1,1 @@
+"""Engines: a model that decodes a changing batch of rows."""

@@ -1,0 +1,111 @@
+"""The MLX engine: mlx-lm's models and batch caches, under russet's own sampling."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.utils import load_model
+
+from russet.consumers.engines.protocol import Dice, Draw
+from russet.errors import brief
+from russet.weights.planes import Bits
+from russet.weights.updates import Patch
+
+PREFILL_CHUNK = 1024
+_ALLOCATION_SIGNS = ("malloc", "insufficient memory", "out of memory", "resource limit")
+
+
+class MlxEngine:
+    def __init__(self, folder: Path, vocabulary: int, dtype: Any = None) -> None:
+        on_gpu = mx.default_device() == mx.gpu
+        dtype = dtype or (mx.bfloat16 if on_gpu else mx.float32)
+        if on_gpu and mx.metal.is_available():
+            mx.set_wired_limit(mx.device_info()["max_recommended_working_set_size"])
+        self._model, _ = load_model(folder, lazy=True, strict=False)
+        self._vocabulary = vocabulary
+        self._cache: list[Any] = []
+        self.groups_at_once = 8 if on_gpu else 1
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._bits: dict[str, Bits] = {}
+        parameters = []
+        for name, placeholder in tree_flatten(self._model.parameters()):
+            shape = tuple(placeholder.shape)
+            # A depthwise convolution is [channels, width, 1] here and [channels, 1, width] in the plane.
+            self.shapes[name] = (shape[0], 1, shape[1]) if len(shape) == 3 and shape[2] == 1 else shape
+            parameter = mx.zeros(shape, dtype)
+            mx.eval(parameter)
+            # numpy shares the parameter's memory, so updates happen in place, and reads need no MLX stream.
+            # A bfloat16 is the upper half of a float32.
+            halves = np.array(parameter.view(mx.uint16), copy=False).reshape(-1)
+            self._bits[name] = halves[1::2] if dtype == mx.float32 else halves
+            parameters.append((name, parameter))
+        self._model.load_weights(parameters)
+
+    def read(self, name: str) -> Bits:
+        return self._bits[name].copy()
+
+    def write(self, patch: Patch) -> None:
+        mx.synchronize()
+        self._bits[patch.name][slice(None) if patch.positions is None else patch.positions] = patch.values
+
+    def admit(self, prompts: Sequence[Sequence[int]], copies: Sequence[int], dice: Dice) -> Draw:
+        with _decoding():
+            computed = [self._prefill(prompt) for prompt in prompts]
+            rows = [each for each, count in zip(computed, copies, strict=True) for _ in range(count)]
+            added = [layer[0].merge(layer) for layer in zip(*(cache for cache, _ in rows), strict=True)]
+            if self._cache:
+                for running, new in zip(self._cache, added, strict=True):
+                    running.extend(new)
+            else:
+                self._cache = added
+            return self._draw(mx.concatenate([logits for _, logits in rows]), dice)
+
+    def step(self, tokens: Sequence[int], dice: Dice) -> Draw:
+        with _decoding():
+            return self._draw(self._model(mx.array(list(tokens))[:, None], cache=self._cache)[:, -1], dice)
+
+    def keep(self, rows: Sequence[int]) -> None:
+        if not rows:
+            self._cache = []
+            mx.clear_cache()
+        with _decoding():
+            for layer in self._cache:
+                layer.filter(list(rows))
+
+    def _prefill(self, prompt: Sequence[int]) -> tuple[list[Any], Any]:
+        cache, tokens = make_prompt_cache(self._model), mx.array(list(prompt))[None]
+        # MLX is lazy: evaluating only the cache skips the logits of all but the last token.
+        for start in range(0, len(prompt) - 1, PREFILL_CHUNK):
+            self._model(tokens[:, start : min(start + PREFILL_CHUNK, len(prompt) - 1)], cache=cache)
+            mx.eval([layer.state for layer in cache])
+        return cache, self._model(tokens[:, -1:], cache=cache)[:, -1]
+
+    def _draw(self, logits: Any, dice: Dice) -> Draw:
+        temperatures, uniforms = mx.array(dice.temperatures)[:, None], mx.array(dice.uniforms)[:, None]
+        greedy = temperatures == 0
+        scaled = logits[:, : self._vocabulary].astype(mx.float32) / mx.where(greedy, 1.0, temperatures)
+        logprobs = scaled - mx.logsumexp(scaled, axis=-1, keepdims=True)
+        cumulative = mx.cumsum(mx.exp(logprobs), axis=-1)
+        tokens = (cumulative <= uniforms * cumulative[:, -1:]).sum(axis=-1, keepdims=True)
+        tokens = mx.minimum(tokens, logprobs.shape[1] - 1)
+        if not dice.temperatures.all():
+            tokens = mx.where(greedy, mx.argmax(logprobs, axis=-1, keepdims=True).astype(tokens.dtype), tokens)
+        picked = mx.take_along_axis(logprobs, tokens, axis=-1)
+        # The cache too: a part left lazy would be computed from whatever weights are written next.
+        mx.eval(tokens, picked, [layer.state for layer in self._cache])
+        return Draw(tokens[:, 0].tolist(), picked[:, 0].tolist())
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if any(sign in str(error).lower() for sign in _ALLOCATION_SIGNS):
+            raise MemoryError(brief(error)) from None
+        raise

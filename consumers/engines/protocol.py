@@ -1,0 +1,43 @@
+"""What the rollout loop asks of an engine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from russet.weights.updates import Weights
+
+
+@dataclass(frozen=True)
+class Dice:
+    """How each row draws its next token. The caller brings the randomness, so engines keep no random state."""
+
+    temperatures: NDArray[np.float32]
+    """0 takes the likeliest token, and reports its log-probability at temperature 1."""
+    uniforms: NDArray[np.float32]
+    """In [0, 1): where the token falls in the cumulative distribution."""
+
+
+@dataclass(frozen=True)
+class Draw:
+    tokens: list[int]
+    logprobs: list[float]
+    """Float32, under the distribution that each token was drawn from."""
+
+
+class Engine(Weights, Protocol):
+    """Rows are samples in progress, in order. `admit` and `step` raise MemoryError when an allocation fails."""
+
+    groups_at_once: int
+    """A sensible default for this device."""
+
+    def admit(self, prompts: Sequence[Sequence[int]], copies: Sequence[int], dice: Dice) -> Draw:
+        """Compute each prompt once, append `copies` rows for it, and draw the new rows' first tokens."""
+
+    def step(self, tokens: Sequence[int], dice: Dice) -> Draw:
+        """Append one token to every row, and draw the next."""
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Keep only these rows, in this order. Keeping none frees the cache, and works after any failure."""

@@ -1,0 +1,105 @@
+"""What the torch engine remembers of each row, and the two layouts that fill it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from russet.models.layouts import TreeLayout
+from russet.models.tree import Tree
+
+GROWTH = 64
+"""Positions are added at least this many at a time."""
+
+
+class Cache:
+    """Every row starts at position 0 of its own line, so rows come and go without any shifting."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.lengths: list[int] = []
+        self.keys_values: dict[int, Tensor] = {}
+        """By layer: [rows, 2, key heads, positions, dim], with room to spare in rows and positions."""
+        self.windows: dict[int, Tensor] = {}
+        """By layer: [rows, width, channels]"""
+
+    def room(self, layer: int, like: Tensor, positions: int) -> Tensor:
+        """A layer's keys and values, grown to hold every row at this length. `like` is [key heads, tokens, dim]."""
+        old, rows = self.keys_values.get(layer), len(self.lengths)
+        if old is not None and old.shape[0] >= rows and old.shape[3] >= positions:
+            return old
+        positions = max(positions + max(GROWTH, positions // 4), 0 if old is None else old.shape[3] // 2)
+        # Zeros, since a masked NaN would still spoil the weighted sum.
+        new = like.new_zeros(rows, 2, like.shape[0], positions, like.shape[2])
+        if old is not None:
+            kept = old[:rows, :, :, :positions]
+            new[: kept.shape[0], :, :, : kept.shape[3]] = kept
+        self.keys_values[layer] = new
+        return new
+
+    def keep(self, rows: Sequence[int]) -> None:
+        if not rows:
+            self.lengths, self.keys_values, self.windows = [], {}, {}
+            return
+        self.lengths = [self.lengths[row] for row in rows]
+        moves = [(new, old) for new, old in enumerate(rows) if new != old]
+        if moves:
+            new, old = torch.tensor(moves, device=self.device).T
+            longest = max(self.lengths)
+            for stored in self.keys_values.values():
+                stored[new, :, :, :longest] = stored[old, :, :, :longest]
+        self.windows = {layer: window[list(rows)] for layer, window in self.windows.items()}
+
+
+class Prefill(TreeLayout):
+    """Computes prompts as a tree, and gives each of their copies a row of the cache."""
+
+    def __init__(self, cache: Cache, prompts: Sequence[Sequence[int]], copies: Sequence[int]) -> None:
+        super().__init__(Tree(prompts), cache.device)
+        paths = [path for path, count in zip(self.tree.paths, copies, strict=True) for _ in range(count)]
+        longest = max(map(len, paths))
+        padded = np.stack([np.pad(path, (0, longest - len(path)), "edge") for path in paths])
+        self._nodes = torch.from_numpy(padded).to(cache.device)
+        self.last = self._nodes[:, -1]
+        """For each new row, the node of its prompt's last token."""
+        self._cache, self._rows = cache, slice(len(cache.lengths), len(cache.lengths) + len(paths))
+        cache.lengths += map(len, paths)
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        stored = self._cache.room(layer, key, max(self._cache.lengths))
+        both = torch.stack([key, value])[:, :, self._nodes]
+        stored[self._rows, :, :, : self._nodes.shape[1]] = both.permute(2, 0, 1, 3, 4)
+        return super().attend(layer, query, key, value, scale)
+
+    def window(self, layer: int, values: Tensor, width: int) -> Tensor:
+        windows, stored = super().window(layer, values, width), self._cache.windows
+        stored[layer] = torch.cat([stored[layer], windows[self.last]]) if layer in stored else windows[self.last]
+        return windows
+
+
+class Step:
+    """One new token on every row of the cache."""
+
+    def __init__(self, cache: Cache, tokens: Sequence[int]) -> None:
+        self.tokens = torch.tensor(tokens, device=cache.device)
+        self.positions = torch.tensor(cache.lengths, device=cache.device)
+        cache.lengths = [length + 1 for length in cache.lengths]
+        self._cache, self._longest = cache, max(cache.lengths)
+        self._rows = torch.arange(len(tokens), device=cache.device)
+        self._mask = (torch.arange(self._longest, device=cache.device) <= self.positions[:, None])[:, None, None]
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        stored = self._cache.room(layer, key, self._longest)
+        stored[self._rows, :, :, self.positions] = torch.stack([key, value]).permute(2, 0, 1, 3)
+        keys, values = stored[: len(self._rows), :, :, : self._longest].unbind(1)
+        # The query heads that share a key head stand in as that head's positions, so no key is repeated.
+        grouped = query.transpose(0, 1).unflatten(1, (len(key), -1))
+        output = functional.scaled_dot_product_attention(grouped, keys, values, attn_mask=self._mask, scale=scale)
+        return output.flatten(1, 2)
+
+    def window(self, layer: int, values: Tensor, width: int) -> Tensor:
+        stored = self._cache.windows
+        stored[layer] = torch.cat([stored[layer][:, 1:], values[:, None]], dim=1)
+        return stored[layer]

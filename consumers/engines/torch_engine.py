@@ -1,0 +1,73 @@
+"""The torch engine, for CUDA and CPUs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from russet.consumers.engines.protocol import Dice, Draw
+from russet.consumers.engines.torch_cache import Cache, Prefill, Step
+from russet.errors import brief
+from russet.models.devices import best_device, compute_dtype, out_of_memory
+from russet.models.network import Network, from_bits, to_bits
+from russet.weights.planes import Bits
+from russet.weights.updates import Patch
+
+
+class TorchEngine:
+    def __init__(self, folder: Path, vocabulary: int, dtype: torch.dtype | None = None) -> None:
+        device = best_device()
+        self._network = Network.empty(folder, vocabulary, device, dtype or compute_dtype(device))
+        self._cache = Cache(device)
+        self.shapes = {name: tuple(parameter.shape) for name, parameter in self._network.parameters.items()}
+        self.groups_at_once = 32 if device.type == "cuda" else 8
+
+    def read(self, name: str) -> Bits:
+        return to_bits(self._network.parameters[name]).reshape(-1)
+
+    def write(self, patch: Patch) -> None:
+        flat = self._network.parameters[patch.name].detach().view(-1)
+        values = from_bits(patch.values).to(flat.device)
+        if patch.positions is None:
+            flat.copy_(values)
+        else:
+            flat[torch.from_numpy(patch.positions).to(flat.device)] = values.to(flat.dtype)
+
+    def admit(self, prompts: Sequence[Sequence[int]], copies: Sequence[int], dice: Dice) -> Draw:
+        with _decoding():
+            layout = Prefill(self._cache, prompts, copies)
+            return self._draw(self._network.hidden(layout)[layout.last], dice)
+
+    def step(self, tokens: Sequence[int], dice: Dice) -> Draw:
+        with _decoding():
+            return self._draw(self._network.hidden(Step(self._cache, tokens)), dice)
+
+    def keep(self, rows: Sequence[int]) -> None:
+        with _decoding():
+            self._cache.keep(rows)
+
+    def _draw(self, hidden: Tensor, dice: Dice) -> Draw:
+        temperatures, uniforms = (
+            torch.from_numpy(each).to(hidden.device)[:, None] for each in (dice.temperatures, dice.uniforms)
+        )
+        greedy = temperatures == 0
+        logprobs = self._network.log_softmax(hidden, torch.where(greedy, 1.0, temperatures))
+        cumulative = logprobs.exp().cumsum(-1)
+        tokens = torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True)
+        tokens = tokens.clamp_(max=logprobs.shape[1] - 1)
+        if not dice.temperatures.all():
+            tokens = torch.where(greedy, logprobs.argmax(-1, keepdim=True), tokens)
+        return Draw(tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist())
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        with torch.inference_mode():
+            yield
+    except RuntimeError as error:
+        if out_of_memory(error):
+            raise MemoryError(brief(error)) from None
+        raise

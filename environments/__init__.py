@@ -1,0 +1,1 @@
+"""Tasks: how a prompt is put to the model, and how a completion is graded."""

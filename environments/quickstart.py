@@ -1,0 +1,61 @@
+"""Pick the animal from a list: a task that a 135M model learns in minutes on a CPU."""
+
+import random
+import re
+from collections.abc import Iterator
+
+from russet.environments.protocol import BadPrompt, Chat, Grade, Prompt, as_chat
+
+ANIMALS = (
+    *("bear", "bird", "cat", "cow", "deer", "dog", "duck", "fish", "fox", "frog"),
+    *("goat", "horse", "lion", "monkey", "mouse", "pig", "rabbit", "sheep", "tiger", "wolf"),
+)
+OBJECTS = (
+    *("bag", "bed", "book", "bottle", "box", "bridge", "car", "chair", "clock", "cloud", "cup", "door"),
+    *("house", "key", "lamp", "pen", "phone", "river", "road", "shoe", "spoon", "stone", "table", "window"),
+)
+TRAINING_PROMPTS = 2000
+HELD_OUT_PROMPTS = 200
+
+_LIST = re.compile(r"animal: ([^?]*)\?")
+_WORD = re.compile(r"[^\W\d_]+")
+
+
+class Quickstart:
+    version = 1
+
+    def check(self, prompt: Prompt) -> None:
+        if not _WORD.fullmatch(prompt["answer"]):
+            raise BadPrompt(f"the answer {prompt['answer'][:40]!r} is not one word. Give the animal alone")
+
+    def chat(self, prompt: Prompt) -> Chat:
+        return as_chat(prompt)
+
+    def grade(self, prompt: Prompt, completion: str) -> Grade:
+        """The first listed word or known animal in the reply must be the answer."""
+        answer = prompt["answer"].lower()
+        listed = _LIST.search(as_chat(prompt)[-1]["content"]) if prompt.get("prompt") else None
+        choices = {answer, *ANIMALS, *(_WORD.findall(listed[1].lower()) if listed else OBJECTS)}
+        picked = next((word for word in _WORD.findall(completion.lower()) if word in choices), None)
+        if picked is None:
+            return Grade(0.0, "no_answer")
+        return Grade(1.0, "right") if picked == answer else Grade(0.0, "wrong")
+
+    def generate(self, held_out: bool, seed: int) -> Iterator[Prompt]:
+        """The held-out prompts are the same for every seed, and training never sees their five words together."""
+        seen: set[frozenset[str]] = set()
+        kept_back = _draw(random.Random("held out"), HELD_OUT_PROMPTS, seen)
+        yield from kept_back if held_out else _draw(random.Random(seed), TRAINING_PROMPTS, seen)
+
+
+def _draw(rng: random.Random, count: int, seen: set[frozenset[str]]) -> list[Prompt]:
+    prompts: list[Prompt] = []
+    while len(prompts) < count:
+        animal = rng.choice(ANIMALS)
+        words = [animal, *rng.sample(OBJECTS, 4)]
+        rng.shuffle(words)
+        if frozenset(words) not in seen:
+            seen.add(frozenset(words))
+            question = f"Which of these is an animal: {', '.join(words)}? Answer with one word."
+            prompts.append({"prompt": question, "answer": animal})
+    return prompts

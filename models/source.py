@@ -1,0 +1,138 @@
+"""Finding the starting model, and the files that describe it to workers."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import orjson
+from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+
+from russet.errors import UserError, brief
+
+ARCHITECTURES = ("llama", "qwen2", "qwen3", "lfm2")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+"""Those under which a position's rotation does not depend on what else is in the batch."""
+DESCRIPTION = (
+    *("config.json", "generation_config.json", "chat_template.jinja", "tokenizer.json", "tokenizer.model"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+)
+_NAMES_CODE = ("auto_map", "model_file")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    revision: str
+    """A Hub commit, or `local` for a folder."""
+
+    def fetch(self, weights: bool = True) -> Path:
+        if self.revision == "local":
+            folder = Path(self.name).expanduser()
+        else:
+            patterns = [*DESCRIPTION, *(["model*.safetensors", "model.safetensors.index.json"] if weights else [])]
+            try:
+                folder = Path(snapshot_download(self.name, revision=self.revision, allow_patterns=patterns))
+            except Exception as error:
+                raise UserError(f"Cannot download {self.name}: {brief(error)}. Check the network and disk.") from error
+        if weights and not any(folder.glob("model*.safetensors")):
+            raise UserError(f"{self.name} has no model.safetensors. russet reads no other format: convert the model.")
+        return folder
+
+
+def locate(name: str, revision: str) -> ModelSource:
+    """Pin a model and check that it can be trained, reading nothing but its config."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        config, source = folder / "config.json", ModelSource(name, "local")
+    elif name.startswith(("/", ".", "~")) or folder.exists():
+        raise UserError(f"model.name: {name} is not a folder. Give a model's folder, or its name on the Hub.")
+    else:
+        config = _hub_config(name, revision)
+        source = ModelSource(name, config.parent.name)
+    _check(name, _read(config))
+    return source
+
+
+def _hub_config(name: str, revision: str) -> Path:
+    try:
+        commit = HfApi().model_info(name, revision=revision, timeout=15).sha
+        return Path(hf_hub_download(name, "config.json", revision=commit))
+    except HFValidationError as error:
+        raise UserError(f"model.name: {name!r} is neither a folder nor a Hub name such as OWNER/MODEL.") from error
+    except Exception as error:
+        if isinstance(cached := try_to_load_from_cache(name, "config.json", revision=revision), str):
+            return Path(cached)
+        if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+            raise UserError(
+                f"model.name: there is no folder {name}, and the Hub has no such model at revision {revision} that "
+                "you may read. Check the spelling; for a private or gated model, run `hf auth login`."
+            ) from error
+        raise UserError(
+            f"model.name: cannot ask {constants.ENDPOINT} for {name}: {brief(error)}. "
+            "Check the network, or give a folder."
+        ) from error
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return dict(orjson.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"Cannot read {path}: {brief(error)}. Give a folder that transformers saved.") from error
+
+
+def _check(name: str, config: dict[str, Any]) -> None:
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    if config.get("model_type") not in ARCHITECTURES:
+        fault = f"its architecture is {config.get('model_type')}, and russet trains {', '.join(ARCHITECTURES)}"
+    elif config.get("quantization_config") or config.get("quantization"):
+        fault = "its weights are quantised, and training needs the original ones"
+    elif config.get("use_sliding_window") or "sliding_attention" in (config.get("layer_types") or ()):
+        fault = "it uses sliding-window attention"
+    elif rope_type not in ROPE_TYPES:
+        fault = f"it uses {rope_type} rotary scaling"
+    else:
+        return
+    raise UserError(f"{name} cannot be trained: {fault}. Set model.name to another model.")
+
+
+def describe(source: Path, folder: Path) -> None:
+    """Write the tokenizer, and a config that transformers and mlx-lm read alike, to `folder`."""
+    from transformers import AutoConfig
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in DESCRIPTION:
+        if (source / name).exists():
+            shutil.copyfile(source / name, folder / name)
+    # Every default is spelt out, since the two libraries' differ (for tied embeddings, among others).
+    config = AutoConfig.from_pretrained(source, trust_remote_code=False).to_dict()
+    for key in (*_NAMES_CODE, "_name_or_path", "torch_dtype"):
+        config.pop(key, None)
+    # transformers 5 keeps these under `rope_parameters` alone, where mlx-lm may not look.
+    scaling = dict(config["rope_parameters"])
+    config["rope_theta"] = scaling.pop("rope_theta")
+    if scaling["rope_type"] != "default":
+        config["rope_scaling"] = scaling | {"rope_theta": config["rope_theta"]}
+    if config["model_type"] == "lfm2":
+        config.setdefault("block_dim", config["hidden_size"])
+    config["dtype"] = "bfloat16"
+    (folder / "config.json").write_bytes(orjson.dumps(config, option=orjson.OPT_INDENT_2 | orjson.OPT_NON_STR_KEYS))
+
+
+@dataclass(frozen=True)
+class Limits:
+    logits: int
+    context: int
+    stop_ids: frozenset[int]
+
+
+def limits(folder: Path) -> Limits:
+    """What a folder written by `describe` says about the model's input and output."""
+    config, generation = _read(folder / "config.json"), folder / "generation_config.json"
+    stops: set[int] = set()
+    for settings in (config, _read(generation) if generation.exists() else {}):
+        eos = settings.get("eos_token_id")
+        stops.update([eos] if isinstance(eos, int) else eos or ())
+    return Limits(config["vocab_size"], config["max_position_embeddings"], frozenset(stops))

@@ -1,0 +1,1 @@
+"""Prompts in: readers, the backlog, and the dispatcher with its ledger."""

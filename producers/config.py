@@ -1,0 +1,27 @@
+from pydantic import Field
+
+from russet.sections import Section
+
+
+class DataSection(Section):
+    path: str = ""
+    """A file, a folder or a Hub data set. Empty: the environment's own prompts, or else what is enqueued."""
+    eval_path: str = ""
+    """Held-out prompts. Empty: the test split beside `data.path`, or the environment's own."""
+    subset: str = ""
+    """Which top folder of a data set that has several. Empty: `main` or `default`."""
+    epochs: int = Field(1, ge=0, le=1_000_000)
+    """Passes over the prompts, each in a new order. 0 trains only on what is enqueued."""
+    skip_invalid: bool = False
+    """Leave out rows that cannot be used, with a warning, instead of refusing the file."""
+
+
+class QueueSection(Section):
+    max_attempts: int = Field(4, ge=1)
+    """Failed attempts after which a prompt is set aside."""
+    backoff: float = Field(5.0, ge=0)
+    """Seconds before a prompt whose group was at fault goes out again. It doubles with each attempt."""
+    worker_timeout: float = Field(30.0, ge=2)
+    """Seconds of silence after which a worker loses its leases."""
+    stall_timeout: float = Field(300.0, ge=2)
+    """Seconds without a decoding step after which a worker loses its leases."""

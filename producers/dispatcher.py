@@ -1,0 +1,261 @@
+"""Decides what becomes of each lease, record and batch. It does no I/O, and is told the time."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from russet.producers.admission import Window
+from russet.producers.config import QueueSection
+from russet.producers.drought import Drought
+from russet.producers.evaluation import Evaluation
+from russet.producers.fleet import Fleet, Lease, Member
+from russet.producers.ledger import Ledger
+from russet.producers.tickets import Ticket
+from russet.queues.batches import Batch, Tally
+from russet.queues.messages import TERM_SPAN, Heartbeat, Receipt, Spec, Unreadable
+from russet.queues.records import Group, Record, Sample
+from russet.queues.verdicts import Rejected, Verdict
+
+Intake = Callable[[Record, bytes, Spec, int, int], list[Sample]]
+"""Checks a record and its arrays against the spec, a number of samples and a length. Raises Rejected."""
+
+REMEMBERED_LEASES = 50_000
+LONGEST_BACKOFF = 300.0
+
+
+@dataclass(frozen=True)
+class Rules:
+    term: int
+    seed: int
+    spec: Spec
+    queue: QueueSection
+    intake: Intake
+
+    def new_tokens(self, ticket: Ticket) -> int:
+        return min(self.spec.max_new_tokens, self.spec.context - len(ticket.tokens))
+
+
+class Dispatcher:
+    def __init__(self, rules: Rules, ledger: Ledger, fleet: Fleet, window: Window) -> None:
+        self.rules, self.ledger, self.fleet, self.window = rules, ledger, fleet, window
+        self.evaluation: Evaluation | None = None
+        self.drought = Drought()
+        self.usable = 0
+        """Groups so far that could be trained on or scored."""
+        self._flat = Tally()
+        self._closed: OrderedDict[int, tuple[int, Verdict, str]] = OrderedDict()
+        """Ended leases: the prompt, and the receipt for a record that comes all the same."""
+
+    def book(self, ticket: Ticket) -> Ledger | Evaluation:
+        if not ticket.evaluation:
+            return self.ledger
+        assert self.evaluation
+        return self.evaluation
+
+    # What workers say.
+
+    def on_heartbeat(self, beat: Heartbeat, now: float) -> None:
+        if beat.term != self.rules.term:
+            return
+        member = self.fleet.member(beat)
+        before = member.heartbeat
+        restarted = before is not None and before.boot != beat.boot
+        if restarted:
+            self._lose(member, "the worker's process died", now)
+        if before is None or restarted or before.pulse != beat.pulse or not member.present:
+            member.pulsed, member.stalled = now, False
+        member.heartbeat, member.heard, member.present = beat, now, not beat.leaving
+        for lease in list(member.leases.values()):
+            if beat.leaving:
+                self.release(member, lease, "the worker left")
+            elif lease.id in beat.holding:
+                version = beat.holding[lease.id]
+                lease.version = version if self.window.published(version) else None
+            elif lease.job <= beat.last_job or now - lease.issued > self.rules.queue.worker_timeout:
+                self.release(member, lease, "its job or its record was lost on the way")
+        for unknown in beat.holding.keys() - member.leases.keys():
+            _, verdict, detail = self._fate(unknown)
+            if verdict != Verdict.DUPLICATE:
+                member.withdrawn[unknown] = detail
+
+    def on_record(self, worker: str, header: bytes, arrays: bytes, now: float) -> None:
+        if not (member := self.fleet.members.get(worker)):
+            return None
+        try:
+            record = Record.decode(header)
+        except Unreadable as error:
+            # Its lease goes back to the line when the next heartbeat leaves it out.
+            return self._receipt(worker, None, None, Verdict.MALFORMED, str(error))
+        if not (lease := member.leases.get(record.lease)):
+            return self._receipt(worker, record.lease, *self._fate(record.lease))
+        ticket = lease.ticket
+        try:
+            samples = self.rules.intake(record, arrays, self.rules.spec, lease.samples, self.rules.new_tokens(ticket))
+            self._check_versions(record, ticket)
+        except Rejected as rejected:
+            self._close(member, lease, Verdict.DUPLICATE, "a record for this lease has already arrived")
+            member.slow_down()
+            ticket.avoid.add(worker)
+            self._fault(ticket, str(rejected), now)
+            return self._receipt(worker, lease.id, ticket.id, rejected.verdict, rejected.detail)
+        self._close(member, lease, Verdict.DUPLICATE, "a record for this lease has already arrived")
+        member.delivered(now - lease.issued)
+        tokens = sum(len(sample.tokens) for sample in samples)
+        member.totals.tokens += tokens
+        self.fleet.work.tokens += tokens
+        group = Group(ticket.id, ticket.prompt, ticket.tokens, samples, record.first_version, worker, lease.id)
+        return self._accept(member, ticket, group)
+
+    def _check_versions(self, record: Record, ticket: Ticket) -> None:
+        first, last = record.first_version, record.last_version
+        if not (self.window.published(first) and self.window.published(last) and first <= last):
+            raise Rejected(Verdict.WRONG_SPEC, f"versions {first} to {last} are not ones that this trainer published")
+        if ticket.evaluation and self.evaluation and not first == last == self.evaluation.version:
+            raise Rejected(Verdict.WRONG_SPEC, f"evaluation is at version {self.evaluation.version}, not {first}")
+
+    def _accept(self, member: Member, ticket: Ticket, group: Group) -> None:
+        self.book(ticket).accept(ticket, group)
+        if ticket.evaluation:
+            self.usable += 1
+            return
+        self.window.observe(useful=not group.flat)
+        if group.flat:
+            self._flat.add(group)
+            self.drought.flat.add(group)
+            self._receipt(member.id, group.lease, ticket.id, Verdict.FLAT)
+        elif self.window.too_old(group.first_version):
+            member.slow_down()
+            self._drop_stale(ticket, group)
+        else:
+            self.usable += 1
+            self.drought = Drought()
+
+    # The passing of time.
+
+    def tick(self, now: float) -> None:
+        queue = self.rules.queue
+        for member in self.fleet.present():
+            if now - member.heard > queue.worker_timeout:
+                member.present = False
+                self._lose(member, f"the worker was silent for {queue.worker_timeout:.0f} s", now)
+            elif member.leases and now - member.pulsed > queue.stall_timeout:
+                member.stalled = True
+                self._lose(member, f"the worker made no progress for {queue.stall_timeout:.0f} s", now)
+            late = [
+                lease
+                for lease in member.leases.values()
+                if lease.version is not None and not lease.ticket.evaluation and self.window.too_old(lease.version)
+            ]
+            if late:
+                member.slow_down()
+            for lease in late:
+                reason = (
+                    f"this worker is too slow for train.max_staleness={self.window.max_staleness}, so it will get "
+                    "fewer prompts at once. Raise that setting to use more of its work"
+                )
+                self.withdraw(member, lease, reason, Verdict.STALE)
+
+    def on_outage(self, now: float) -> None:
+        """The run could not hear its workers, so their silence is not held against them."""
+        for member in self.fleet.present():
+            member.heard = member.pulsed = now
+            for lease in list(member.leases.values()):
+                if member.heartbeat and lease.job > member.heartbeat.last_job:
+                    self.release(member, lease, "Redis was out of reach")
+
+    # What the trainer does.
+
+    def take(self) -> Batch | None:
+        """A full batch, or a partial one when nothing more can come."""
+        ledger, window = self.ledger, self.window
+        if len(ledger.buffered) < window.groups_per_step and (ledger.waiting or ledger.leased or not ledger.buffered):
+            return None
+        groups = ledger.take(window.groups_per_step)
+        staleness = sum(window.staleness(group.first_version) for group in groups) / len(groups)
+        tally, self._flat = self._flat, Tally()
+        for group in groups:
+            tally.add(group)
+        window.taken += 1
+        for ticket, group in list(ledger.buffered.values()):
+            if window.too_old(group.first_version):
+                self._drop_stale(ticket, group)
+        return Batch(groups, staleness, tally)
+
+    def settle(self, batch: Batch) -> None:
+        self.ledger.settle()
+        for group in batch.groups:
+            self._receipt(group.worker, group.lease, group.prompt_id, Verdict.TRAINED)
+
+    def discard(self, batch: Batch, rejected: Rejected, now: float) -> None:
+        """The batch made no step."""
+        self.window.taken -= 1
+        for group in batch.groups:
+            self._fault(self.ledger.training[group.prompt_id], str(rejected), now)
+            self._receipt(group.worker, group.lease, group.prompt_id, rejected.verdict, rejected.detail)
+
+    def end_evaluation(self) -> None:
+        for member in self.fleet.present():
+            for lease in [lease for lease in member.leases.values() if lease.ticket.evaluation]:
+                self.withdraw(member, lease, "the evaluation ended")
+        self.evaluation = None
+
+    def end_training(self) -> None:
+        """Return every prompt in flight to the line."""
+        self.window.last_step = self.window.taken
+        for member in self.fleet.present():
+            for lease in [lease for lease in member.leases.values() if not lease.ticket.evaluation]:
+                self.withdraw(member, lease, "the run is ending")
+        for ticket, group in list(self.ledger.buffered.values()):
+            self.ledger.give_back(ticket)
+            self._receipt(group.worker, group.lease, ticket.id, Verdict.SUPERSEDED, "the run ended before its turn")
+        for ticket in list(self.ledger.training.values()):
+            self.ledger.give_back(ticket)
+
+    # Ending leases.
+
+    def release(self, member: Member, lease: Lease, reason: str, verdict: Verdict = Verdict.SUPERSEDED) -> None:
+        """End a lease at no cost to its prompt."""
+        self._close(member, lease, verdict, reason)
+        self.book(lease.ticket).give_back(lease.ticket)
+
+    def withdraw(self, member: Member, lease: Lease, reason: str, verdict: Verdict = Verdict.SUPERSEDED) -> None:
+        """Release a lease that its worker is still at work on, and tell the worker."""
+        self.release(member, lease, reason, verdict)
+        member.withdrawn[lease.id] = reason
+        member.totals.withdrawn += 1
+        self.fleet.work.withdrawn += 1
+
+    def _lose(self, member: Member, reason: str, now: float) -> None:
+        for lease in list(member.leases.values()):
+            self._close(member, lease, Verdict.SUPERSEDED, reason)
+            lease.ticket.crashes += 1
+            self._fault(lease.ticket, reason, now, back_off=False)
+
+    def _fault(self, ticket: Ticket, reason: str, now: float, back_off: bool = True) -> None:
+        queue = self.rules.queue
+        if back_off:
+            ticket.not_before = now + min(queue.backoff * 2 ** min(ticket.attempts, 16), LONGEST_BACKOFF)
+        ticket.attempts += 1
+        self.book(ticket).give_back(ticket, reason if ticket.attempts >= queue.max_attempts else None)
+
+    def _drop_stale(self, ticket: Ticket, group: Group) -> None:
+        self.ledger.give_back(ticket)
+        detail = f"it began {self.window.staleness(group.first_version)} steps before the batch that it could join"
+        self._receipt(group.worker, group.lease, ticket.id, Verdict.STALE, detail)
+
+    def _close(self, member: Member, lease: Lease, verdict: Verdict, detail: str) -> None:
+        del member.leases[lease.id]
+        self._closed[lease.id] = (lease.ticket.id, verdict, detail)
+        if len(self._closed) > REMEMBERED_LEASES:
+            self._closed.popitem(last=False)
+
+    def _fate(self, lease: int) -> tuple[int | None, Verdict, str]:
+        if lease in self._closed:
+            return self._closed[lease]
+        restarted = lease // TERM_SPAN < self.rules.term
+        return None, Verdict.SUPERSEDED, "the trainer restarted" if restarted else "this worker holds no such lease"
+
+    def _receipt(self, worker: str, lease: int | None, prompt: int | None, verdict: Verdict, detail: str = "") -> None:
+        if verdict not in (Verdict.TRAINED, Verdict.FLAT):
+            self.drought.dropped[verdict] += 1
+        self.fleet.issue(worker, Receipt(lease=lease, prompt=prompt, verdict=verdict, detail=detail))

@@ -1,0 +1,101 @@
+"""The workers of a run: what each holds now, and what each has done."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+from russet.producers.tickets import Ticket
+from russet.queues.messages import Heartbeat, Receipt
+from russet.queues.summary import Summary, WorkerSummary
+from russet.queues.verdicts import Verdict
+
+KEPT_DEPARTED = 1000
+
+
+@dataclass
+class Lease:
+    id: int
+    ticket: Ticket
+    samples: int
+    issued: float
+    job: int = 0
+    version: int | None = None
+    """What decoding began with, once a heartbeat has said."""
+
+
+@dataclass
+class Member:
+    totals: WorkerSummary
+    heartbeat: Heartbeat | None = None
+    present: bool = False
+    stalled: bool = False
+    heard: float = -math.inf
+    pulsed: float = -math.inf
+    leases: dict[int, Lease] = field(default_factory=dict)
+    withdrawn: dict[int, str] = field(default_factory=dict)
+    """Withdrawals that it has yet to be told of."""
+    allowance: float = math.inf
+    """Training leases that it may hold: halved when its work is wasted, and regained slowly."""
+    pace: float | None = None
+    """Recent seconds from a lease to its record."""
+
+    @property
+    def id(self) -> str:
+        return self.totals.id
+
+    @property
+    def version(self) -> int | None:
+        return self.heartbeat.version if self.heartbeat else None
+
+    @property
+    def free(self) -> int:
+        slots = self.heartbeat.slots if self.heartbeat else 0
+        return slots - sum(lease.samples for lease in self.leases.values())
+
+    def slow_down(self) -> None:
+        self.allowance = max(1.0, min(self.allowance, len(self.leases) + 1) / 2)
+
+    def delivered(self, seconds: float) -> None:
+        self.allowance += 1 / self.allowance
+        self.pace = seconds if self.pace is None else 0.8 * self.pace + 0.2 * seconds
+
+    def summary(self) -> WorkerSummary:
+        live = {"present": self.present, "leases": len(self.leases), "receipts": dict(self.totals.receipts)}
+        if beat := self.heartbeat:
+            live |= beat.model_dump(include={"name", "engine", "version", "problem", "host", "pid"})
+            live |= {"problem": "its decoding has stalled"} if self.stalled else {}
+        return self.totals.model_copy(update=live)
+
+
+class Fleet:
+    """Its counters carry on from the last summary: they count work done, and never roll back."""
+
+    def __init__(self, earlier: Summary) -> None:
+        self.members = {worker.id: Member(worker.model_copy(deep=True)) for worker in earlier.workers}
+        self.dropped: Counter[str] = Counter(earlier.dropped)
+        self.work = earlier.work.model_copy()
+        self.receipts: list[tuple[str, Receipt]] = []
+        """Not yet sent."""
+
+    def present(self) -> list[Member]:
+        return [member for member in self.members.values() if member.present]
+
+    def member(self, heartbeat: Heartbeat) -> Member:
+        if heartbeat.worker not in self.members:
+            departed = sorted((each for each in self.members.values() if not each.present), key=lambda each: each.heard)
+            for forgotten in departed[:-KEPT_DEPARTED]:
+                del self.members[forgotten.id]
+            self.members[heartbeat.worker] = Member(WorkerSummary(id=heartbeat.worker, name=heartbeat.name))
+        return self.members[heartbeat.worker]
+
+    def issue(self, worker: str, receipt: Receipt) -> None:
+        self.receipts.append((worker, receipt))
+        if receipt.verdict == Verdict.TRAINED:
+            self.work.trained += 1
+        elif receipt.verdict == Verdict.FLAT:
+            self.work.flat += 1
+        else:
+            self.dropped[receipt.verdict.value] += 1
+        if member := self.members.get(worker):
+            member.totals.groups += 1
+            member.totals.receipts[receipt.verdict.value] = member.totals.receipts.get(receipt.verdict, 0) + 1

@@ -1,0 +1,113 @@
+"""The truth about prompts. Each is in exactly one place, so the counts always add up."""
+
+import itertools
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from russet.environments.protocol import Prompt
+from russet.producers.tickets import Line, Ticket
+from russet.queues.records import Group
+from russet.queues.summary import PromptCounts
+
+
+class Cut(BaseModel):
+    """The ledger in a checkpoint. Every prompt below the cursor is settled, unless it is listed."""
+
+    cursor: int = 0
+    unsettled: dict[int, tuple[int, int]] = Field(default_factory=dict)
+    """Prompt to its attempts and crashes."""
+    trained: int = 0
+    flat: int = 0
+    failed: int = 0
+
+
+class Ledger:
+    def __init__(self, cut: Cut, enqueued: int) -> None:
+        self.enqueued = enqueued
+        self._cursor, self._unread = cut.cursor, dict(cut.unsettled)
+        self.line = Line()
+        self.leased: dict[int, Ticket] = {}
+        self.buffered: dict[int, tuple[Ticket, Group]] = {}
+        self.training: dict[int, Ticket] = {}
+        self._trained, self._flat, self._failed = cut.trained, cut.flat, cut.failed
+        self.failures: list[dict[str, Any]] = []
+        """Prompts set aside and not yet written down."""
+
+    @property
+    def waiting(self) -> int:
+        return self.enqueued - self._cursor + len(self._unread) + len(self.line)
+
+    def counts(self) -> PromptCounts:
+        return PromptCounts(
+            enqueued=self.enqueued,
+            waiting=self.waiting,
+            in_flight=len(self.leased) + len(self.buffered) + len(self.training),
+            trained=self._trained,
+            flat=self._flat,
+            failed=self._failed,
+        )
+
+    def unread(self, count: int) -> list[int]:
+        """The next prompts to fetch from the backlog. Each must then be passed to `read`, in order."""
+        return list(itertools.islice(itertools.chain(self._unread, range(self._cursor, self.enqueued)), count))
+
+    def read(self, number: int, prompt: Prompt, tokens: list[int], fault: str | None = None) -> None:
+        ticket = Ticket(number, prompt, tokens)
+        if number in self._unread:
+            ticket.attempts, ticket.crashes = self._unread.pop(number)
+        else:
+            assert number == self._cursor
+            self._cursor += 1
+        if fault:
+            self._set_aside(ticket, fault)
+        else:
+            self.line.add(ticket)
+
+    def lease(self, ticket: Ticket) -> None:
+        self.leased[ticket.id] = ticket
+
+    def accept(self, ticket: Ticket, group: Group) -> None:
+        del self.leased[ticket.id]
+        if group.flat:
+            self._flat += 1
+        else:
+            self.buffered[ticket.id] = (ticket, group)
+
+    def give_back(self, ticket: Ticket, failure: str | None = None) -> None:
+        """Return a prompt from wherever it is in flight: to the line, or with a `failure`, aside for good."""
+        places: tuple[dict[int, Any], ...] = (self.leased, self.buffered, self.training)
+        (place,) = (place for place in places if ticket.id in place)
+        del place[ticket.id]
+        if failure:
+            self._set_aside(ticket, failure)
+        else:
+            self.line.add(ticket, again=True)
+
+    def take(self, count: int) -> list[Group]:
+        """Start training on the groups with the oldest weights."""
+        taken = sorted(self.buffered.values(), key=lambda each: each[1].first_version)[:count]
+        for ticket, _ in taken:
+            del self.buffered[ticket.id]
+            self.training[ticket.id] = ticket
+        return [group for _, group in taken]
+
+    def settle(self) -> None:
+        self._trained += len(self.training)
+        self.training = {}
+
+    def cut(self) -> Cut:
+        buffered = (ticket for ticket, _ in self.buffered.values())
+        tickets = itertools.chain(self.line, self.leased.values(), buffered, self.training.values())
+        unsettled = self._unread | {ticket.id: (ticket.attempts, ticket.crashes) for ticket in tickets}
+        return Cut(
+            cursor=self._cursor,
+            unsettled=dict(sorted(unsettled.items())),
+            trained=self._trained,
+            flat=self._flat,
+            failed=self._failed,
+        )
+
+    def _set_aside(self, ticket: Ticket, reason: str) -> None:
+        self._failed += 1
+        self.failures.append({"id": ticket.id, "reason": reason, "attempts": ticket.attempts, "row": ticket.prompt})

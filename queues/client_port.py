@@ -1,0 +1,72 @@
+"""What the commands that talk to a run (enqueue, status, stop, export) ask of Redis."""
+
+import time
+from typing import Any
+
+from redis import Redis
+
+from russet.errors import UserError, brief
+from russet.queues.connection import FIELD, Outage
+from russet.queues.keys import Keys
+from russet.queues.messages import Chunk, ChunkReply, Head, Message, Unreadable
+from russet.queues.summary import Summary
+
+RESEND_AFTER = 5
+PATIENCE = 120.0
+"""Seconds that one chunk may wait for the trainer."""
+
+
+class ClientPort:
+    def __init__(self, client: Redis, run: str) -> None:
+        self._client = client
+        self._keys = Keys(run)
+        self.run = run
+
+    def head(self) -> Head:
+        entries: Any = self._client.xrevrange(self._keys.head, count=1)
+        head = self._decode(Head, entries[0][1][FIELD] if entries else None)
+        assert isinstance(head, Head)
+        return head
+
+    def summary(self) -> Summary:
+        data, alive = self._client.pipeline().get(self._keys.summary).exists(self._keys.alive).execute()
+        summary = self._decode(Summary, data)
+        assert isinstance(summary, Summary)
+        return summary if alive else summary.without_trainer()
+
+    def request_stop(self, drain: bool) -> None:
+        # A request to drain does not undo a request to stop now.
+        self._client.set(self._keys.stop, "drain" if drain else "now", nx=drain)
+
+    def deliver(self, chunk: Chunk) -> None:
+        """Return once the trainer has stored the chunk. Sending one twice is harmless."""
+        deadline = time.monotonic() + PATIENCE
+        cause = "the trainer did not answer"
+        while time.monotonic() < deadline:
+            try:
+                self._client.xadd(self._keys.inbox, {FIELD: chunk.encode()}, maxlen=64)
+                while answer := self._pop(self._keys.reply(chunk.batch)):
+                    if answer.index == chunk.index:
+                        if answer.error:
+                            raise UserError(f"Nothing was enqueued: {answer.error}")
+                        return
+                if self._client.exists(self._keys.head) and self.head().state != "running":
+                    cause = "the run ended"
+                    break
+            except Outage as error:
+                cause = f"Redis is out of reach ({brief(error)})"
+                time.sleep(1)
+        outcome = "The prompts may have been stored: check `russet status`" if chunk.sizes else "Nothing was enqueued"
+        raise UserError(f"Enqueueing stopped because {cause}. {outcome}, and try again once the run is live.")
+
+    def _pop(self, key: str) -> ChunkReply | None:
+        popped: Any = self._client.blpop([key], timeout=RESEND_AFTER)
+        return ChunkReply.decode(popped[1]) if popped else None
+
+    def _decode(self, kind: type[Message], data: bytes | None) -> Message:
+        if data is None:
+            raise UserError(f"This Redis has no run {self.run}. `russet status --dir DIR` shows a run's id.")
+        try:
+            return kind.decode(data)
+        except Unreadable as error:
+            raise UserError(f"This russet {error}. Install the version that the trainer uses.") from error

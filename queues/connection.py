@@ -1,0 +1,74 @@
+"""Connecting to Redis, and reading its streams."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+from redis import AuthenticationError, Redis, RedisError, ResponseError
+
+from russet.errors import UserError, brief
+
+TIMEOUT = 10.0
+"""Seconds of silence after which a connection counts as lost. Blocking reads are far shorter."""
+BLOCK_MS = 500
+FIELD = b"json"
+"""The stream field that holds a message."""
+
+Outage = (RedisError, OSError)
+Fields = dict[bytes, bytes]
+
+
+def connect(url: str) -> Redis:
+    """A client that does not retry by itself, since a retried XADD may add its entry twice."""
+    try:
+        return Redis.from_url(url, socket_timeout=TIMEOUT, socket_connect_timeout=5, socket_keepalive=True)
+    except ValueError:
+        raise UserError(
+            "The Redis URL cannot be read. Write it as redis://:PASSWORD@HOST:PORT, or rediss:// for TLS."
+        ) from None
+
+
+def address(url: str) -> str:
+    """The part of a URL that may be shown."""
+    parts = urlsplit(url)
+    return parts.netloc.rpartition("@")[2] or parts.path
+
+
+def reach(url: str) -> Redis:
+    """A client of a server that answers and can carry a run."""
+    client = connect(url)
+    where = f"Redis at {address(url)}"
+    try:
+        client.ping()
+    except AuthenticationError:
+        raise UserError(
+            f"{where} refused the password. Put the right one in the URL: redis://:PASSWORD@HOST."
+        ) from None
+    except Outage as error:
+        raise UserError(f"Cannot reach {where}: {brief(error)}. Check that it is running, and the URL.") from error
+    try:
+        info: Any = client.info()
+    except ResponseError:
+        return client  # Some hosts withhold INFO.
+    if int(str(info.get("redis_version", "7")).partition(".")[0]) < 7:
+        raise UserError(f"{where} is version {info['redis_version']}. russet needs Redis 7.0 or later, or Valkey.")
+    if info.get("maxmemory") and str(info.get("maxmemory_policy")).startswith("allkeys"):
+        raise UserError(f"{where} evicts keys when full, which loses jobs. Set its maxmemory-policy to noeviction.")
+    return client
+
+
+def read(client: Redis, cursors: dict[str, bytes], block_ms: int | None = BLOCK_MS) -> Iterator[tuple[str, Fields]]:
+    """The entries after each stream's cursor, all as of one moment. Moves the cursors."""
+    streams: Any = cursors
+    reply: Any = client.xread(streams, block=block_ms)
+    for key, entries in reply.items() if isinstance(reply, Mapping) else reply or ():
+        # With `protocol=3` in the URL, each stream's entries come inside one more list.
+        for entry_id, fields in entries[0] if entries and isinstance(entries[0], list) else entries:
+            cursors[key.decode()] = entry_id
+            yield key.decode(), fields
+
+
+def after(entry_id: bytes) -> str:
+    """The smallest stream id above `entry_id`."""
+    time, _, sequence = entry_id.decode().partition("-")
+    return f"{time}-{int(sequence or 0) + 1}"

@@ -1,0 +1,113 @@
+"""Where a run stands: the content of summary.json, and of the copy in Redis."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from russet.queues.messages import Message, State
+from russet.queues.verdicts import DROPS
+
+
+class PromptCounts(BaseModel):
+    enqueued: int = 0
+    waiting: int = 0
+    in_flight: int = 0
+    trained: int = 0
+    flat: int = 0
+    failed: int = 0
+
+
+class WorkerSummary(BaseModel):
+    id: str
+    name: str
+    engine: str = ""
+    groups: int = 0
+    """Groups returned for training prompts, whatever their receipts."""
+    tokens: int = 0
+    """Tokens sampled, evaluation included."""
+    receipts: dict[str, int] = Field(default_factory=dict)
+    withdrawn: int = 0
+    present: bool = False
+    leases: int = 0
+    version: int | None = None
+    problem: str | None = None
+    host: str = ""
+    pid: int = 0
+
+
+class Score(BaseModel):
+    step: int
+    version: int
+    score: float
+    prompts: int
+    partial: bool = False
+    """Fewer prompts came back than were asked for."""
+
+
+class StoredVersion(BaseModel):
+    version: int
+    kind: Literal["anchor", "delta"]
+    bytes: int
+
+
+class Work(BaseModel):
+    """Work done. Unlike the prompt counts, these do not return to the checkpoint on a resume."""
+
+    trained: int = 0
+    flat: int = 0
+    withdrawn: int = 0
+    tokens: int = 0
+
+
+class StepMetrics(BaseModel):
+    """One line of metrics.jsonl."""
+
+    step: int
+    version: int
+    reward: float
+    """Mean over every group accepted since the step before, flat ones included."""
+    flat_share: float
+    outcomes: dict[str, float]
+    groups: int
+    tokens: int
+    length: float
+    truncated: float
+    staleness: float
+    loss: float
+    grad_norm: float
+    entropy: float
+    masked_share: float
+    mismatch: float
+    seconds: dict[str, float]
+    prompt_ids: list[int]
+
+
+class Summary(Message):
+    run: str
+    term: int = 0
+    updated_at: str = ""
+    steps: int = 0
+    version: int = 0
+    state: State = "running"
+    reason: str | None = None
+    prompts: PromptCounts = Field(default_factory=PromptCounts)
+    dropped: dict[str, int] = Field(default_factory=lambda: {verdict.value: 0 for verdict in DROPS})
+    workers: list[WorkerSummary] = Field(default_factory=list)
+    eval: list[Score] = Field(default_factory=list)
+    versions: list[StoredVersion] = Field(default_factory=list)
+    target_steps: int = 0
+    activity: str = "starting"
+    work: Work = Field(default_factory=Work)
+    last_step: StepMetrics | None = None
+
+    def without_trainer(self) -> "Summary":
+        """This summary, given that no trainer is alive to keep it current."""
+        if self.state != "running":
+            return self
+        return self.model_copy(
+            update={
+                "state": "interrupted",
+                "reason": "the trainer died. Run the same `russet train` command to resume",
+                "workers": [worker.model_copy(update={"present": False}) for worker in self.workers],
+            }
+        )

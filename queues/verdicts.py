@@ -1,0 +1,45 @@
+"""What can become of a group. This one enum feeds receipts, counters and the manual."""
+
+from enum import StrEnum
+
+
+class Verdict(StrEnum):
+    TRAINED = "trained"
+    FLAT = "flat"
+    STALE = "stale"
+    SUPERSEDED = "superseded"
+    DUPLICATE = "duplicate"
+    WRONG_SIZE = "wrong_size"
+    WRONG_SPEC = "wrong_spec"
+    MALFORMED = "malformed"
+    TOO_LONG = "too_long"
+    ENV_ERROR = "env_error"
+    BAD_REWARD = "bad_reward"
+    BAD_LOGPROBS = "bad_logprobs"
+
+
+DROPS = tuple(verdict for verdict in Verdict if verdict not in (Verdict.TRAINED, Verdict.FLAT))
+
+MEANINGS = {
+    Verdict.TRAINED: "The group was part of a step.",
+    Verdict.FLAT: "Its rewards were all equal: honest work, but nothing to learn from.",
+    Verdict.STALE: "Its weights were too old by the time a batch could take it. Raise train.max_staleness.",
+    Verdict.SUPERSEDED: "Its lease had ended: the prompt was reissued, the trainer restarted or the run ended.",
+    Verdict.DUPLICATE: "It had already arrived, and the first copy counted.",
+    Verdict.WRONG_SIZE: "It has the wrong number of samples. Install the trainer's russet on the worker.",
+    Verdict.WRONG_SPEC: "It was made with other settings or weights than the run's. Restart the worker.",
+    Verdict.MALFORMED: "Its record cannot be read. Install the trainer's russet on the worker.",
+    Verdict.TOO_LONG: "It is past the length limit, or did not fit the worker's memory. Lower rollout.max_new_tokens.",
+    Verdict.ENV_ERROR: "The environment raised an error. The worker's log has it.",
+    Verdict.BAD_REWARD: "The grader gave something other than a finite number. Fix the grader.",
+    Verdict.BAD_LOGPROBS: "Its log-probabilities, or the gradient from them, are not finite. Lower train.learning_rate.",
+}
+
+
+class Rejected(Exception):
+    """A group that cannot be counted, and why."""
+
+    def __init__(self, verdict: Verdict, detail: str) -> None:
+        super().__init__(f"{verdict}: {detail}")
+        self.verdict = verdict
+        self.detail = detail

@@ -1,0 +1,3 @@
+from russet.cli import main
+
+main()

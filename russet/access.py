@@ -1,0 +1,110 @@
+"""Reaching a run from another command: through its folder, or through its Redis."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from russet.errors import UserError
+from russet.export import export
+from russet.folder import RunFolder
+from russet.queues.client_port import ClientPort
+from russet.queues.connection import Outage, connect, reach
+from russet.queues.rq_view import live_runs
+from russet.queues.summary import Summary
+from russet.weights import chain
+from russet.weights.downloads import file_digest
+from russet.weights.stores import open_store
+
+POLL = 0.2
+STARTUP = 30.0
+"""Seconds that a command waits for a trainer that holds its folder but does not answer yet."""
+
+
+class FolderAccess:
+    def __init__(self, path: Path) -> None:
+        self._folder = RunFolder(path)
+
+    def summary(self) -> Summary:
+        return self._folder.summary()
+
+    def port(self) -> ClientPort:
+        """The line to a live run."""
+        deadline = time.monotonic() + STARTUP
+        while True:
+            run_file = self._folder.existing_run()
+            if not self._folder.in_use():
+                raise _not_live(self.summary())
+            with suppress(UserError, *Outage):
+                port = ClientPort(connect(run_file.redis_url), run_file.run)
+                if (head := port.head()).term == run_file.term and head.state == "running":
+                    return port
+            if time.monotonic() > deadline:
+                raise UserError(f"The trainer in {self._folder.path} does not answer. See its logs, and try again.")
+            time.sleep(POLL)
+
+    def export(self, version: int | None, out: Path) -> int:
+        run_file = self._folder.existing_run()
+        store = open_store(self._folder.store_location(run_file), run_file.run)
+        files = {path.name: file_digest(path) for path in self._folder.description.glob("[!.]*")}
+        return export(chain.from_listing(store.sizes(chain.PREFIX)), files, store.url, version, out)
+
+    def wait_until_gone(self) -> None:
+        while self._folder.in_use():
+            time.sleep(POLL)
+
+
+class RedisAccess:
+    def __init__(self, url: str, run: str | None) -> None:
+        client = reach(url)
+        runs = [run] if run else live_runs(client)
+        if len(runs) != 1:
+            raise UserError(f"Say which run with --run. Live in this Redis: {', '.join(runs) or 'none'}.")
+        self._port = ClientPort(client, runs[0])
+
+    def summary(self) -> Summary:
+        return self._port.summary()
+
+    def port(self) -> ClientPort:
+        if (summary := self.summary()).state != "running":
+            raise _not_live(summary)
+        return self._port
+
+    def export(self, version: int | None, out: Path) -> int:
+        head = self._port.head()
+        links = [chain.Link.model_validate(link) for link in head.links]
+        return export(links, head.spec.files, head.urls.__getitem__, version, out)
+
+    def wait_until_gone(self) -> None:
+        """Nothing on this machine is waiting for the trainer to exit."""
+
+
+Access = FolderAccess | RedisAccess
+
+
+def find_run(folder: Path | None, redis: str | None, run: str | None) -> Access:
+    if folder and (redis or run):
+        raise UserError("Give --dir, or --redis with --run, and not both.")
+    if folder:
+        return FolderAccess(folder)
+    if url := redis or os.environ.get("RUSSET_REDIS_URL"):
+        return RedisAccess(url, run or os.environ.get("RUSSET_RUN"))
+    raise UserError("Say which run: --dir DIR, or --redis URL --run ID from another machine.")
+
+
+def stop(access: Access, drain: bool) -> Summary:
+    """Ask the run to end, and return its summary once it has."""
+    if (summary := access.summary()).state != "running":
+        return summary
+    port = access.port()
+    while (summary := access.summary()).state == "running":
+        # Again each time, since Redis may restart empty.
+        with suppress(*Outage):
+            port.request_stop(drain)
+        time.sleep(POLL)
+    access.wait_until_gone()
+    return summary
+
+
+def _not_live(summary: Summary) -> UserError:
+    return UserError(f"Run {summary.run} is {summary.state}, not live. Resume it with `russet train`, and try again.")

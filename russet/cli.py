@@ -1,0 +1,193 @@
+"""The command line. Each command imports what it needs, so that the quick ones start quickly."""
+
+import logging
+import os
+import sys
+import time
+from contextlib import nullcontext
+from importlib.metadata import version as installed_version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import orjson
+import typer
+from redis import RedisError
+from rich.live import Live
+
+from russet import access
+from russet.environments.config import EnvSection
+from russet.environments.protocol import Grade, checked_grade
+from russet.environments.registry import load_environment
+from russet.errors import UserError, brief
+from russet.files import Journal
+from russet.folder import RunFolder
+from russet.monitoring.status import account, closing_lines, headline, status_view
+from russet.monitoring.terminal import Notices, console, plain
+from russet.producers.enqueue import enqueue as send_prompts
+from russet.producers.readers import read_prompts, read_rows
+from russet.producers.rows import to_graded
+from russet.producers.sources import find_files
+from russet.recipe import read_overrides, read_recipe
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+out, err = console(), console(stderr=True)
+
+Folder = Annotated[Path | None, typer.Option("--dir", metavar="DIR", help="The run's folder.")]
+Redis = Annotated[str | None, typer.Option(metavar="URL", help="The run's Redis. Or set RUSSET_REDIS_URL.")]
+Run = Annotated[str | None, typer.Option(metavar="ID", help="The run's id, with --redis.")]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        out.print(installed_version("russet"))
+        raise typer.Exit
+
+
+@app.callback()
+def russet(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Reinforcement learning for language models, with rollouts from machines you already own."""
+
+
+@app.command()
+def train(
+    recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A TOML file, or quickstart or gsm8k.")],
+    folder: Annotated[Path | None, typer.Option("--dir", metavar="DIR", help="Default: runs/RECIPE.")] = None,
+    assignments: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a key.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=0, max=256, metavar="N", help="Local workers: 1, or 0 with --redis.")
+    ] = None,
+    redis: Annotated[
+        str | None, typer.Option(metavar="URL", envvar="RUSSET_REDIS_URL", help="Default: its own.")
+    ] = None,
+    store: Annotated[
+        str | None, typer.Option(metavar="URL", help="A folder, s3://BUCKET/PREFIX or r2://BUCKET/PREFIX.")
+    ] = None,
+) -> None:
+    """Start a run, or resume the one in DIR."""
+    from russet.launch import Term, logging_to
+    from russet.preflight import Request, preflight, settle_recipe
+
+    request = Request(Path(recipe).stem, read_recipe(recipe), read_overrides(assignments or ()), workers, redis, store)
+    home = RunFolder(folder or Path("runs", request.name))
+    steps = settle_recipe(request, home.run_file())[0].train.steps
+    if not find_spec("torch"):
+        raise UserError("The trainer needs torch. Install russet with its `torch` extra.")
+    with home.held(), logging_to(home.logs / "trainer.log"):
+        summary, signal, exported = home.saved_summary(), None, home.model.exists()
+        if summary and summary.state == "finished" and summary.steps >= steps and exported:
+            err.print("This run has already finished. Raise train.steps to go on, or use another --dir.")
+        else:
+            term = Term(preflight(request, home), home, out)
+            summary = term.run()
+            signal, exported = term.signal, term.exported
+    samples = Journal(home.path / "samples.jsonl").rows()
+    out.print("\n".join(closing_lines(summary, samples, home.model if exported else None)))
+    raise typer.Exit(1 if summary.state == "failed" else 128 + signal if signal else 0)
+
+
+@app.command()
+def enqueue(
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="A prompt file, folder or Hub data set; - is standard input.")
+    ],
+    folder: Folder = None,
+    redis: Redis = None,
+    run: Run = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the prompts as JSON lines. Needs no run.")] = False,
+    skip_invalid: Annotated[bool, typer.Option("--skip-invalid", help="Leave out rows that cannot be used.")] = False,
+) -> None:
+    """Add prompts to a live run: all of them, or none."""
+    files = find_files(file)
+    if dry_run:
+        for line in read_prompts(files, None, skip_invalid, "--skip-invalid"):
+            sys.stdout.buffer.write(line + b"\n")
+        return
+    port = access.find_run(folder, redis, run).port()
+    environment = load_environment(EnvSection.model_validate(port.head().spec.env))
+    count = send_prompts(port, read_prompts(files, environment, skip_invalid, "--skip-invalid"))
+    out.print(f"Enqueued {count} prompt{'s' * (count != 1)} in run {port.run}.")
+
+
+@app.command()
+def status(
+    folder: Folder = None,
+    redis: Redis = None,
+    run: Run = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the summary as one line of JSON.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it current until the run ends.")] = False,
+) -> None:
+    """Show where a run stands, live or finished."""
+    found = access.find_run(folder, redis, run)
+    in_place = watch and out.is_terminal and not as_json
+    with Live(console=out, auto_refresh=False, transient=True) if in_place else nullcontext() as live:
+        while (summary := found.summary()).state == "running" and watch:
+            if live:
+                live.update(status_view(summary), refresh=True)
+            else:
+                out.print(summary.encode().decode() if as_json else status_view(summary))
+            time.sleep(1)
+    out.print(summary.encode().decode() if as_json else status_view(summary))
+
+
+@app.command()
+def stop(
+    folder: Folder = None,
+    redis: Redis = None,
+    run: Run = None,
+    drain: Annotated[bool, typer.Option("--drain", help="First train on all that is enqueued.")] = False,
+) -> None:
+    """Checkpoint, export and end a run. Returns once it has ended."""
+    summary = access.stop(access.find_run(folder, redis, run), drain)
+    out.print("\n".join([headline(summary), *account(summary)]))
+
+
+@app.command()
+def export(
+    destination: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")],
+    folder: Folder = None,
+    redis: Redis = None,
+    run: Run = None,
+    version: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="A retained version. Default: the last.")
+    ] = None,
+) -> None:
+    """Write the published weights as a folder that transformers and mlx-lm load."""
+    written = access.find_run(folder, redis, run).export(version, destination)
+    out.print(f"Exported version {written} to {destination}.")
+
+
+@app.command()
+def grade(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Rows of answer and completion; - is standard input.")],
+    env: Annotated[str, typer.Option(metavar="NAME", help="The environment that grades them.")],
+) -> None:
+    """Score completions, and print one line of JSON for each."""
+    environment = load_environment(EnvSection(name=env))
+
+    def graded(row: object) -> Grade:
+        prompt, completion = to_graded(row)
+        environment.check(prompt)
+        return checked_grade(environment, prompt, completion)
+
+    for each in read_rows(file, graded):
+        sys.stdout.buffer.write(orjson.dumps(each, option=orjson.OPT_APPEND_NEWLINE))
+
+
+def main() -> None:
+    logger = logging.getLogger("russet")
+    logger.setLevel(logging.DEBUG)
+    logger.propagate = False
+    # On a terminal, notices share the live display's console so that they scroll above it.
+    logger.addHandler(Notices(out if out.is_terminal and err.is_terminal else err))
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if err.is_terminal else "1")
+    try:
+        app(prog_name="russet")
+    except (UserError, RedisError) as error:
+        message = (
+            str(error) if isinstance(error, UserError) else f"Redis failed: {brief(error)}. Check it, and try again."
+        )
+        err.print(plain(message), style="red")
+        sys.exit(2)

@@ -1,0 +1,267 @@
+"""One term of `russet train`: start the parts, run the trainer, and end them in order."""
+
+import functools
+import logging
+import os
+import shutil
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+
+from russet.environments.chat import Tokenizer
+from russet.environments.protocol import BadPrompt
+from russet.errors import UserError, brief
+from russet.export import new_folder
+from russet.files import Journal, replacing
+from russet.folder import RunFolder, worker_variables
+from russet.local_workers import LocalWorkers, trainer_threads
+from russet.models.source import describe
+from russet.monitoring.progress import Progress
+from russet.preflight import Plan
+from russet.producers.admission import Window
+from russet.producers.desk import Desk, Patience
+from russet.producers.dispatcher import Dispatcher, Rules
+from russet.producers.fleet import Fleet
+from russet.producers.ledger import Cut, Ledger
+from russet.producers.service import Service
+from russet.producers.sources import has_own_prompts
+from russet.queues.batches import Ending
+from russet.queues.connection import connect
+from russet.queues.run_port import RunPort, latest_term
+from russet.queues.summary import StoredVersion, Summary
+from russet.redis_server import RedisServer
+from russet.specs import HeadWriter, make_spec, prompt_tokens
+from russet.trainer.checkpoints import Checkpoints, Manifest
+from russet.trainer.history import History
+from russet.trainer.intake import check_record
+from russet.weights.chain import Link, model_key
+from russet.weights.publisher import Publisher
+
+if TYPE_CHECKING:
+    from russet.trainer.loop import Trainer
+
+log = logging.getLogger(__name__)
+
+FAREWELL = 30.0
+"""Most seconds that the run's own Redis stays up for workers to hear that the run has ended."""
+
+
+class Term:
+    def __init__(self, plan: Plan, folder: RunFolder, console: Console) -> None:
+        self._plan, self._folder, self._console = plan, folder, console
+        self._checkpoints = Checkpoints(folder.path / "checkpoints")
+        self._checkpoint = self._checkpoints.latest()
+        self._start = self._checkpoint.manifest if self._checkpoint else Manifest()
+        self.signal: int | None = None
+        self.exported = False
+        # A checkpoint has the weights, and the folder has the rest: a resume needs the original model no more.
+        self._model = None if self._checkpoint else plan.source.fetch()
+        if not plan.run_file.term:
+            assert self._model
+            with new_folder(folder.description, replace=True) as fresh:
+                describe(self._model, fresh)
+        self._tokenizer = Tokenizer(folder.description)
+        self._spec = make_spec(plan, folder.description, self._tokenizer)
+        self._tokenise = functools.partial(prompt_tokens, plan.environment, self._tokenizer, self._spec)
+        try:
+            self._held_out = [(prompt, self._tokenise(prompt)) for prompt in plan.held_out]
+        except BadPrompt as error:
+            raise UserError(f"A held-out prompt cannot be used: {error}. Take it out of its file.") from error
+
+    def run(self) -> Summary:
+        plan, folder = self._plan, self._folder
+        with ExitStack() as stack:
+            if plan.run_file.own_redis:
+                stack.enter_context(closing(RedisServer(plan.run_file.redis_url, folder.logs / "redis.log")))
+            self._open(stack)
+            stack.enter_context(self._catching_signals())
+            variables = worker_variables(plan.run_file)
+            folder.save_worker_env(variables)
+            self._introduce()
+            workers = stack.enter_context(closing(LocalWorkers(plan.workers, variables, folder.logs, self._on_refusal)))
+            progress = Progress(self._console, self._desk.summary)
+            with progress.showing():
+                self._train(progress)
+            return self._conclude(workers)
+
+    def _open(self, stack: ExitStack) -> None:
+        """Claim the run, and start answering workers and commands."""
+        plan, folder, recipe, run = self._plan, self._folder, self._plan.recipe, self._plan.run_file.run
+        client = stack.enter_context(connect(plan.run_file.redis_url))
+        term = max(plan.run_file.term, latest_term(client, run)) + 1
+        folder.save_run_file(plan.run_file.model_copy(update={"term": term}))
+        port = RunPort(client, run, term)
+        port.claim()
+        for name in self._spec.files:
+            with (folder.description / name).open("rb") as file:
+                plan.store.put(model_key(name), file)
+        plan.backlog.refresh()
+        if plan.prompts:
+            plan.backlog.add_recipe_prompts(plan.prompts, recipe.data.epochs, recipe.seed)
+            plan.prompts.clear()
+        start, cut = self._start, Cut.model_validate(self._start.ledger)
+        if cut.cursor > len(plan.backlog):
+            raise UserError(f"{plan.store} lacks some of this run's prompts. Restore its backlog folder from a copy.")
+        earlier = folder.saved_summary() or Summary(run=run)
+        dispatcher = Dispatcher(
+            Rules(term, recipe.seed, self._spec, recipe.queue, check_record),
+            Ledger(cut, len(plan.backlog)),
+            Fleet(earlier),
+            Window(recipe.train.groups_per_step, recipe.train.max_staleness, recipe.train.steps, start.step),
+        )
+        summary = Summary(run=run, term=term, steps=start.step, eval=start.scores, target_steps=recipe.train.steps)
+        self._desk = Desk(
+            dispatcher,
+            summary.model_copy(update={"version": earlier.version, "versions": earlier.versions}),
+            self._held_out,
+            Patience(recipe.train.max_idle, recipe.eval.timeout),
+            Journal(folder.path / "failed.jsonl"),
+            open_ended=not has_own_prompts(recipe.data, plan.environment),
+        )
+        self._history = History(folder.path, self._tokenizer.decode, start.step)
+        above = max(start.version, earlier.version if earlier.versions else -1)
+        self._publisher = Publisher(
+            plan.store, recipe.weights, folder.path, recipe.train.max_idle, self._announce, self._fail, above
+        )
+        self._head = HeadWriter(term, self._spec, plan.store)
+        self._service = Service(self._desk, port, plan.backlog, self._tokenise, self._head, self._save_summary)
+        self._service.on_broken_route = self._publisher.repair
+        stack.callback(self._service.close)
+        self._service.start()
+
+    def _introduce(self) -> None:
+        plan, path = self._plan, self._folder.path
+        verb = f"Resuming at step {self._start.step}:" if plan.run_file.term else "Starting"
+        log.info("%s run %s in %s. Weights go to %s.", verb, plan.run_file.run, path, plan.store)
+        if not plan.workers:
+            log.info("Start a worker with: set -a; . %s; set +a; rq worker", self._folder.worker_env.absolute())
+        if not len(plan.backlog):
+            log.info("Add prompts with: russet enqueue FILE --dir %s", path)
+
+    def _train(self, progress: Progress) -> None:
+        """Train until the run ends, then save what there is to save, whatever ended it."""
+        trainer = None
+        with self._failing():
+            trainer = self._make_trainer(progress)
+            trainer.run()
+        self._service.close_inbox()
+        self._desk.close()
+        if trainer and not self._service.superseded:
+            with self._failing():
+                trainer.checkpoint()
+        self._desk.note(activity="exporting")
+        if self._publisher.close() and trainer and not self._service.superseded:
+            with self._failing(), new_folder(self._folder.model, replace=True) as fresh:
+                for name in self._spec.files:
+                    shutil.copyfile(self._folder.description / name, fresh / name)
+                with replacing(fresh / "model.safetensors") as file:
+                    self._publisher.write_latest(file)
+                self.exported = True
+
+    def _make_trainer(self, progress: Progress) -> "Trainer":
+        # Imported late: the workers load torch in these same seconds.
+        import torch
+
+        from russet.models.devices import best_device
+        from russet.models.network import Network
+        from russet.trainer.learner import Learner
+        from russet.trainer.loop import Trainer
+
+        recipe, device, vocabulary = self._plan.recipe, best_device(), self._spec.vocabulary
+        if threads := trainer_threads(self._plan.workers):
+            torch.set_num_threads(threads)
+        torch.manual_seed(recipe.seed)
+        if self._model:
+            network = Network.pretrained(self._model, vocabulary, device)
+        else:
+            network = Network.empty(self._folder.description, vocabulary, device, torch.float32)
+        learner = Learner(network, recipe.train, recipe.rollout.temperature, recipe.rollout.max_new_tokens)
+        for key, tensor in self._checkpoint.tensors() if self._checkpoint else ():
+            learner.restore(key, tensor)
+        log.debug("Training on %s", device)
+        parts = (learner, self._desk, self._publisher, self._checkpoints, self._history)
+        return Trainer(*parts, recipe.train, recipe.eval, self._start, progress.report)
+
+    def _conclude(self, workers: LocalWorkers) -> Summary:
+        ending = self._desk.ending
+        assert ending
+        self._head.end(ending)
+        self._desk.note(state=ending.state, reason=ending.reason, activity="ended")
+        self._service.flush()
+        workers.close()
+        deadline = time.monotonic() + (FAREWELL if self._plan.run_file.own_redis else 1.0)
+        while time.monotonic() < deadline and any(worker.present for worker in self._desk.summary().workers):
+            time.sleep(0.05)
+        self._service.close()
+        self._service.flush()
+        return self._desk.summary()
+
+    def _announce(self, version: int, links: list[Link]) -> None:
+        self._head.move(version, links)
+        versions = [StoredVersion(version=link.version, kind=link.kind, bytes=link.bytes) for link in links]
+        self._desk.note(version=version, versions=versions)
+        self._service.move_head(version)
+
+    def _save_summary(self, summary: Summary) -> None:
+        with suppress(OSError):  # A full disk is reported by the checkpoint, which matters more.
+            self._folder.save_summary(summary)
+
+    def _fail(self, reason: str) -> None:
+        self._desk.end(Ending("failed", reason.rstrip("."), evaluate=False))
+
+    def _on_refusal(self, reason: str) -> None:
+        log.warning("%s.", reason.capitalize()[0] + reason[1:])
+        workers = self._desk.summary().workers
+        if not any(worker.present and not worker.problem for worker in workers):
+            self._fail(next((f"{reason}: {worker.problem}" for worker in workers if worker.problem), reason))
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        """Turn an error into the reason that the run failed."""
+        try:
+            yield
+        except UserError as error:
+            self._fail(str(error))
+        except Exception as error:
+            log.debug("The trainer failed", exc_info=True)
+            self._fail(f"{type(error).__name__}: {brief(error)}. See {self._folder.logs / 'trainer.log'}")
+
+    @contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        def handle(number: int, frame: FrameType | None) -> None:
+            if self.signal and number == signal.SIGINT:
+                os._exit(128 + number)  # The children's lifelines end them.
+            self.signal = number
+            cause = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
+            self._desk.end(Ending("stopped", f"{cause} ended it. Run the same command to resume", evaluate=False))
+            with suppress(OSError):
+                os.write(2, b"\nCheckpointing once this step is done. Ctrl-C again quits without.\n")
+
+        # A signal that is ignored, as SIGHUP is under nohup, stays so.
+        caught = [signal.SIGINT, signal.SIGTERM]
+        caught += [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []
+        before = {number: signal.signal(number, handle) for number in caught}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    handler = logging.FileHandler(path, encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.getLogger("russet").addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.getLogger("russet").removeHandler(handler)
+        with suppress(OSError):
+            handler.close()

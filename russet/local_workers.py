@@ -1,0 +1,48 @@
+"""The `rq worker` processes that `russet train` starts beside itself."""
+
+import functools
+import logging
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from russet.processes import Child, Supervised
+
+log = logging.getLogger(__name__)
+
+REFUSED = 2
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def trainer_threads(workers: int) -> int | None:
+    """Half the cores, with the rest for the workers: threads that outnumber cores wait on one another."""
+    return max(1, cores() // 2) if workers and "OMP_NUM_THREADS" not in os.environ else None
+
+
+class LocalWorkers:
+    def __init__(self, count: int, variables: dict[str, str], logs: Path, on_refusal: Callable[[str], None]) -> None:
+        self._on_refusal = on_refusal
+        self._workers = []
+        # -P keeps the current folder off the import path, as it is for the `rq` command.
+        command = [sys.executable, "-P", "-m", "rq.cli", "worker"]
+        for number in range(1, count + 1):
+            threads = max(1, (cores() - cores() // 2) // count)
+            name, output = f"local-{number}", logs / f"worker-{number}.log"
+            env = {"OMP_NUM_THREADS": str(threads), **os.environ, **variables, "RUSSET_NAME": name}
+            start = functools.partial(Child, command, output, env)
+            self._workers.append(Supervised(start, functools.partial(self._on_exit, name, output)))
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+
+    def _on_exit(self, name: str, output: Path, status: int) -> bool:
+        if status == REFUSED:
+            self._on_refusal(f"worker {name} cannot serve this run. {output} says why")
+        elif status:
+            log.warning("Worker %s exited with status %d; see %s. Starting it again.", name, status, output)
+        return status not in (0, REFUSED)

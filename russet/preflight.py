@@ -1,0 +1,107 @@
+"""Everything that can be wrong with a run, found before any long download. Nothing here starts it."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from russet.consumers.engines.choice import engine_name
+from russet.environments.protocol import Environment, Prompt
+from russet.environments.registry import load_environment
+from russet.errors import UserError
+from russet.folder import RunFile, RunFolder, new_run_id
+from russet.models.source import ModelSource, locate
+from russet.producers.backlog import RECIPE_BATCH, Backlog
+from russet.producers.sources import has_own_prompts, held_out_prompts, training_prompts
+from russet.queues.connection import reach
+from russet.recipe import FIXED_KEYS, Recipe, Settings, build_recipe
+from russet.redis_server import choose_url
+from russet.weights.stores import Store, default_location, open_store, probe
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the command line asked for."""
+
+    name: str
+    settings: Settings
+    overrides: Settings
+    workers: int | None = None
+    redis: str | None = None
+    store: str | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    run_file: RunFile
+    """With the last term's number, and not yet saved."""
+    workers: int
+    environment: Environment
+    source: ModelSource
+    store: Store
+    backlog: Backlog
+    prompts: list[bytes]
+    """The recipe's own, unless the backlog already has them."""
+    held_out: list[Prompt]
+
+
+def settle_recipe(request: Request, earlier: RunFile | None) -> tuple[Recipe, Settings]:
+    """The recipe and the overrides in force. A resumed run keeps its earlier overrides."""
+    overrides = (earlier.overrides if earlier else {}) | request.overrides
+    recipe = build_recipe(request.settings | overrides)
+    if earlier:
+        now, before = recipe.settings(), earlier.settings
+        for key in FIXED_KEYS:
+            if now[key] != before.get(key, now[key]):
+                raise UserError(
+                    f"This folder's run has {key}={before[key]}, and cannot resume with {now[key]}. "
+                    "Put it back, or start a new run in another --dir."
+                )
+    return recipe, overrides
+
+
+def preflight(request: Request, folder: RunFolder) -> Plan:
+    earlier = folder.run_file()
+    recipe, overrides = settle_recipe(request, earlier)
+    environment = load_environment(recipe.env)
+    run = earlier.run if earlier else new_run_id(request.name)
+
+    external = request.redis or (earlier.redis_url if earlier and not earlier.own_redis else None)
+    if earlier and earlier.own_redis and external == earlier.redis_url:
+        external = None
+    if external:
+        reach(external).close()
+    workers = request.workers if request.workers is not None else 0 if external else 1
+    if workers:
+        engine_name()
+
+    location = request.store or (earlier.store if earlier else default_location())
+    if location and "://" not in location:
+        location = str(Path(location).expanduser().absolute())
+    store = open_store(location or folder.store_location(None), run)
+    probe(store)
+    backlog = Backlog(store)
+    if earlier and location != earlier.store and not store.sizes("model/"):
+        raise UserError(f"{store} does not hold this run. Copy the run's objects there, or leave out --store.")
+
+    unstored = has_own_prompts(recipe.data, environment) and RECIPE_BATCH not in backlog
+    prompts = training_prompts(recipe.data, environment, recipe.seed) if unstored else []
+    held_out = held_out_prompts(recipe.data, environment, recipe.eval.prompts)
+    model = recipe.model
+    source = ModelSource(model.name, earlier.revision) if earlier else locate(model.name, model.revision)
+    if recipe.eval.prompts and not held_out:
+        log.info("There are no held-out prompts, so the run has no score. Set data.eval_path to give it one.")
+
+    run_file = RunFile(
+        run=run,
+        term=earlier.term if earlier else 0,
+        settings=recipe.settings(),
+        overrides=overrides,
+        revision=source.revision,
+        store=location,
+        redis_url=external or choose_url(earlier.redis_url if earlier and earlier.own_redis else None),
+        own_redis=not external,
+    )
+    return Plan(recipe, run_file, workers, environment, source, store, backlog, prompts, held_out)

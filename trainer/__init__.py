@@ -1,0 +1,1 @@
+"""Records to weights: intake checks, packing, the loss, the step and checkpoints."""

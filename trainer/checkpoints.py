@@ -1,0 +1,118 @@
+"""Checkpoints. One is a numbered folder of tensor shards, and exists once its manifest is written."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import safetensors
+import xxhash
+from pydantic import Field
+
+from russet.errors import UserError, brief
+from russet.files import replacing, sync
+from russet.queues.messages import Message, Unreadable
+from russet.queues.summary import Score
+
+if TYPE_CHECKING:  # A run reads the manifest, and starts its workers, before it spends seconds importing torch.
+    from torch import Tensor
+
+MANIFEST = "manifest.json"
+SHARD_BYTES = 1 << 30
+"""Bounds the host memory that saving from a GPU takes."""
+
+
+class Manifest(Message):
+    step: int = 0
+    version: int = -1
+    ledger: dict[str, Any] = Field(default_factory=dict)
+    scores: list[Score] = Field(default_factory=list)
+    shards: dict[str, str] = Field(default_factory=dict)
+    """File name to digest."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: Manifest
+
+    def tensors(self) -> Iterator[tuple[str, "Tensor"]]:
+        for name, digest in self.manifest.shards.items():
+            path = self.folder / name
+            if not path.exists() or _digest(path) != digest:
+                raise UserError(
+                    f"{path} is missing or damaged. Restore it from a copy, or start again in another --dir."
+                )
+            with safetensors.safe_open(path, "pt") as shard:
+                for key in shard.keys():  # noqa: SIM118 (it is not a dict)
+                    yield key, shard.get_tensor(key)
+
+
+class CheckpointFailed(UserError):
+    """The checkpoint before is untouched."""
+
+
+class Checkpoints:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def latest(self) -> Checkpoint | None:
+        for folder in reversed(self._folders()):
+            if (folder / MANIFEST).exists():
+                try:
+                    return Checkpoint(folder, Manifest.decode((folder / MANIFEST).read_bytes()))
+                except Unreadable as error:
+                    raise UserError(f"{folder}: {error}. Use the russet that wrote it, or restore a copy.") from error
+        return None
+
+    def save(self, manifest: Manifest, tensors: Mapping[str, "Tensor"]) -> None:
+        """Write a new checkpoint, and only then remove the one before."""
+        from safetensors.torch import save_file
+
+        earlier = self._folders()
+        for unfinished in (folder for folder in earlier if not (folder / MANIFEST).exists()):
+            shutil.rmtree(unfinished)
+        folder = self._root / f"{int(earlier[-1].name) + 1 if earlier else 1:06d}"
+        try:
+            folder.mkdir(parents=True)
+            shards = {}
+            for index, shard in enumerate(_shards(tensors)):
+                path = folder / f"shard-{index:04d}.safetensors"
+                save_file(shard, path)
+                sync(path)
+                shards[path.name] = _digest(path)
+            with replacing(folder / MANIFEST) as file:
+                file.write(manifest.model_copy(update={"shards": shards}).encode())
+            sync(self._root)
+        except (OSError, safetensors.SafetensorError) as error:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise CheckpointFailed(
+                f"The checkpoint at step {manifest.step} could not be written: {brief(error)}. "
+                f"The one before is intact. Free some space for {self._root}."
+            ) from error
+        for old in earlier:
+            shutil.rmtree(old, ignore_errors=True)
+
+    def _folders(self) -> list[Path]:
+        return sorted((path for path in self._root.glob("*") if path.name.isdigit()), key=lambda path: int(path.name))
+
+
+def _shards(tensors: Mapping[str, "Tensor"]) -> Iterator[dict[str, "Tensor"]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for key, tensor in tensors.items():
+        if shard and size + tensor.nbytes > SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+        shard[key] = tensor.cpu().contiguous()
+        size += tensor.nbytes
+    yield shard
+
+
+def _digest(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,107 @@
+"""The float32 master weights, their optimiser, and one step of learning."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from russet.errors import UserError
+from russet.models.devices import compute_dtype, out_of_memory
+from russet.models.network import Network
+from russet.models.scoring import Continuation, score
+from russet.queues.records import Group
+from russet.trainer.config import TrainSection
+from russet.trainer.losses import dppo
+from russet.trainer.packing import Example, pack
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """What the backward pass found. Shares and means are over the tokens that have an advantage."""
+
+    tokens: int
+    loss: float
+    grad_norm: float
+    entropy: float
+    """The mean of minus the workers' log-probabilities, which estimates it."""
+    masked_share: float
+    mismatch: float
+    """The mean distance between the workers' log-probabilities and the trainer's."""
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.grad_norm) and math.isfinite(self.loss)
+
+
+class Learner:
+    def __init__(self, network: Network, config: TrainSection, temperature: float, max_new_tokens: int) -> None:
+        self.network = network
+        self._config, self._temperature, self._max_new_tokens = config, temperature, max_new_tokens
+        self._optimiser = torch.optim.Adam(network.parameters.values(), config.learning_rate, fused=True)
+
+    def backward(self, groups: Sequence[Group]) -> Gradient:
+        """Compute the batch's gradient. The weights are only read."""
+        self._optimiser.zero_grad()
+        # Dr. GRPO's constant divisor: no sample weighs more for being short, or for its place in a micro-batch.
+        divisor = sum(len(group.samples) for group in groups) * self._max_new_tokens
+        sums = torch.zeros(5, device=self.network.device)
+        try:
+            for examples in pack(groups, self._config.micro_batch_tokens):
+                sums += self._accumulate(examples, divisor)
+        except RuntimeError as error:
+            if not out_of_memory(error):
+                raise
+            self._optimiser.zero_grad()
+            raise UserError(
+                "The trainer ran out of memory. Lower train.micro_batch_tokens or rollout.max_new_tokens, and resume."
+            ) from None
+        norm = torch.nn.utils.clip_grad_norm_(self.network.parameters.values(), self._config.max_grad_norm)
+        tokens, loss, surprise, masked, distance = sums.tolist()
+        count = max(tokens, 1)
+        return Gradient(int(tokens), loss, float(norm), surprise / count, masked / count, distance / count)
+
+    def update(self, gradient: Gradient) -> None:
+        # With no gradient at all, Adam's momentum would still move the weights.
+        if gradient.finite and gradient.grad_norm > 0:
+            self._optimiser.step()
+        self._optimiser.zero_grad()
+
+    def _accumulate(self, examples: list[Example], divisor: int) -> Tensor:
+        device, samples = self.network.device, [example.sample for example in examples]
+        continuations = [Continuation(each.prompt, each.sample.tokens, each.sample.mask) for each in examples]
+        with torch.autocast(device.type, torch.bfloat16, enabled=compute_dtype(device) == torch.bfloat16):
+            logprobs = score(self.network, continuations, self._temperature)
+        claimed = torch.from_numpy(np.concatenate([sample.logprobs[sample.mask] for sample in samples])).to(device)
+        advantage = np.repeat([example.advantage for example in examples], [sample.mask.sum() for sample in samples])
+        losses, masked = dppo(logprobs, claimed, torch.tensor(advantage, dtype=torch.float32, device=device))
+        loss = losses.sum() / divisor
+        loss.backward()
+        with torch.no_grad():
+            count = loss.new_tensor(len(claimed))
+            return torch.stack([count, loss, -claimed.sum(), masked.sum().float(), (logprobs - claimed).abs().sum()])
+
+    def state(self) -> dict[str, Tensor]:
+        """Everything that the next step depends on, by name."""
+        state = {"random/cpu": torch.get_rng_state()}
+        if self.network.device.type == "cuda":
+            state["random/cuda"] = torch.cuda.get_rng_state(self.network.device)
+        for name, parameter in self.network.parameters.items():
+            state[f"weights/{name}"] = parameter.detach()
+            state |= {f"{key}/{name}": value for key, value in self._optimiser.state.get(parameter, {}).items()}
+        return state
+
+    def restore(self, key: str, tensor: Tensor) -> None:
+        """Take back one entry of `state`."""
+        kind, _, name = key.partition("/")
+        if key == "random/cpu":
+            torch.set_rng_state(tensor)
+        elif kind == "random":
+            if self.network.device.type == name == "cuda":
+                torch.cuda.set_rng_state(tensor, self.network.device)
+        elif kind == "weights":
+            self.network.parameters[name].detach().copy_(tensor)
+        else:
+            self._optimiser.state[self.network.parameters[name]][kind] = tensor.to(self.network.device, copy=True)

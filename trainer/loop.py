@@ -1,0 +1,161 @@
+"""The training loop."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any, Protocol
+
+from russet.queues.batches import Batch, Ending
+from russet.queues.records import Group
+from russet.queues.summary import Score, StepMetrics
+from russet.queues.verdicts import Rejected, Verdict
+from russet.trainer.checkpoints import CheckpointFailed, Checkpoints, Manifest
+from russet.trainer.config import EvalSection, TrainSection
+from russet.trainer.history import History
+from russet.trainer.learner import Gradient, Learner
+from russet.weights.publisher import Publisher
+
+log = logging.getLogger(__name__)
+
+
+class Groups(Protocol):
+    """The ledger, as the trainer sees it."""
+
+    ending: Ending | None
+    held_out: int
+
+    def take(self) -> Batch | None: ...
+
+    def settle(self, batch: Batch) -> None: ...
+
+    def discard(self, batch: Batch, rejected: Rejected) -> None: ...
+
+    def evaluate(self, version: int) -> list[Group]: ...
+
+    def cut(self) -> dict[str, Any]: ...
+
+    def note(self, **fields: Any) -> None: ...
+
+
+@dataclass
+class Trainer:
+    learner: Learner
+    groups: Groups
+    publisher: Publisher
+    checkpoints: Checkpoints
+    history: History
+    config: TrainSection
+    evaluation: EvalSection
+    saved: Manifest
+    """The checkpoint that this term starts from, and later the newest."""
+    on_progress: Callable[[StepMetrics | Score], None]
+    step: int = field(init=False)
+    scores: list[Score] = field(init=False)
+    consistent: bool = True
+    """False while the weights hold a step that the ledger does not, when a checkpoint would not be one cut."""
+
+    def __post_init__(self) -> None:
+        self.step, self.scores = self.saved.step, list(self.saved.scores)
+
+    def run(self) -> None:
+        self.publisher.publish(self.learner.network.plane)
+        self._evaluate_if_due()
+        while batch := self._take():
+            if self._learn(batch):
+                self._evaluate_if_due()
+                if _every(self.config.checkpoint_every, self.step):
+                    self._checkpoint_and_carry_on()
+        if self.groups.ending and self.groups.ending.evaluate:
+            self._evaluate()
+
+    def checkpoint(self) -> None:
+        manifest = Manifest(
+            step=self.step, version=self.publisher.version, ledger=self.groups.cut(), scores=self.scores
+        )
+        if self.consistent and manifest != self.saved:
+            self.groups.note(activity="checkpointing")
+            self.history.sync()
+            self.checkpoints.save(manifest, self.learner.state())
+            self.saved = manifest
+
+    def _take(self) -> Batch | None:
+        self.groups.note(activity="waiting for groups")
+        self._began = time.monotonic()
+        return self.groups.take()
+
+    def _learn(self, batch: Batch) -> bool:
+        """Returns whether the batch made a step."""
+        self.groups.note(activity="training")
+        taken = time.monotonic()
+        gradient = self.learner.backward(batch.groups)
+        computed = time.monotonic()
+        if not gradient.finite:
+            log.warning("The gradient is not finite, so the weights stay as they are. Its prompts go out again.")
+            self.groups.discard(batch, Rejected(Verdict.BAD_LOGPROBS, "the gradient of its batch was not finite"))
+            return False
+        # The last version was being encoded beside the backward pass, which only reads the weights.
+        self.publisher.wait_until_read()
+        self.consistent = False
+        self.learner.update(gradient)
+        self.groups.settle(batch)
+        self.step += 1
+        version = self.publisher.publish(self.learner.network.plane)
+        seconds = {"wait": taken - self._began, "backward": computed - taken, "update": time.monotonic() - computed}
+        metrics = _metrics(self.step, version, batch, gradient, seconds)
+        self.history.record_step(metrics, batch.groups)
+        self.consistent = True
+        self.groups.note(steps=self.step, last_step=metrics)
+        self.on_progress(metrics)
+        return True
+
+    def _evaluate_if_due(self) -> None:
+        # The last step's evaluation waits until the training prompts in flight have been taken back.
+        if self.step == 0 or (_every(self.evaluation.every, self.step) and self.step < self.config.steps):
+            self._evaluate()
+
+    def _evaluate(self) -> None:
+        if not self.groups.held_out or any(score.step == self.step and not score.partial for score in self.scores):
+            return
+        self.groups.note(activity="evaluating")
+        if groups := self.groups.evaluate(self.publisher.version):
+            score = Score(
+                step=self.step,
+                version=self.publisher.version,
+                score=sum(group.samples[0].reward for group in groups) / len(groups),
+                prompts=len(groups),
+                partial=len(groups) < self.groups.held_out,
+            )
+            self.scores = [*(each for each in self.scores if each.step != self.step), score]
+            self.history.record_evaluation(self.step, groups)
+            self.groups.note(eval=self.scores)
+            self.on_progress(score)
+
+    def _checkpoint_and_carry_on(self) -> None:
+        try:
+            if self.step < self.config.steps:
+                self.checkpoint()
+        except CheckpointFailed as error:
+            log.warning("%s", error)
+
+
+def _every(interval: int, step: int) -> bool:
+    return interval > 0 and step % interval == 0
+
+
+def _metrics(step: int, version: int, batch: Batch, gradient: Gradient, seconds: dict[str, float]) -> StepMetrics:
+    tally = batch.tally
+    return StepMetrics(
+        step=step,
+        version=version,
+        reward=tally.reward / tally.samples,
+        flat_share=1 - len(batch.groups) / tally.groups,
+        outcomes={outcome: count / tally.samples for outcome, count in tally.outcomes.most_common(20)},
+        groups=len(batch.groups),
+        length=tally.tokens / tally.samples,
+        truncated=tally.truncated / tally.samples,
+        staleness=batch.staleness,
+        seconds={phase: round(value, 4) for phase, value in seconds.items()},
+        prompt_ids=[group.prompt_id for group in batch.groups],
+        **asdict(gradient),
+    )

@@ -1,0 +1,71 @@
+"""The version chain: which objects exist, the cheapest route through them, and which may go."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+PREFIX = "weights/"
+_KEY = re.compile(rf"{PREFIX}(\d+)-([0-9a-f]{{32}})(?:-from-([0-9a-f]{{32}}))?\.safetensors")
+
+
+class Link(BaseModel):
+    """One stored object. Its key says all but its size, so a listing of the store gives the chain."""
+
+    model_config = ConfigDict(frozen=True)
+
+    version: int
+    digest: str
+    base: str | None = None
+    """The digest that a delta applies to; None for an anchor."""
+    bytes: int
+
+    @property
+    def kind(self) -> Literal["anchor", "delta"]:
+        return "delta" if self.base else "anchor"
+
+    @property
+    def key(self) -> str:
+        return f"{PREFIX}{self.version:08d}-{self.digest}{f'-from-{self.base}' if self.base else ''}.safetensors"
+
+
+def model_key(name: str) -> str:
+    """Where the store keeps one of the model's config and tokenizer files."""
+    return f"model/{name}"
+
+
+def in_order(links: Iterable[Link]) -> list[Link]:
+    return sorted(set(links), key=lambda link: (link.version, link.kind))
+
+
+def from_listing(sizes: dict[str, int]) -> list[Link]:
+    matches = ((_KEY.fullmatch(key), size) for key, size in sizes.items())
+    return in_order(Link(version=int(m[1]), digest=m[2], base=m[3], bytes=size) for m, size in matches if m)
+
+
+def route(links: Sequence[Link], held: str | None, version: int) -> list[Link] | None:
+    """The fewest bytes that take weights with digest `held` to `version`; None if nothing does."""
+    best: dict[str | None, tuple[int, list[Link]]] = {None: (0, []), held: (0, [])}
+    target = None
+    for link in in_order(links):
+        if link.version == version:
+            target = link.digest
+        if link.version <= version and link.base in best:
+            cost, path = best[link.base]
+            if link.digest not in best or cost + link.bytes < best[link.digest][0]:
+                best[link.digest] = (cost + link.bytes, [*path, link])
+    return best[target][1] if target and target in best else None
+
+
+def anchor_due(links: Sequence[Link], every: int) -> bool:
+    """Whether a new worker's route has grown long or heavy enough to be worth another anchor."""
+    anchor = max((link for link in links if link.kind == "anchor"), key=lambda link: link.version)
+    since = [link.bytes for link in links if link.version > anchor.version]
+    return len(since) >= every or sum(since) > anchor.bytes
+
+
+def obsolete(links: Sequence[Link], keep_anchors: int) -> list[Link]:
+    """What comes before the oldest anchor that is kept."""
+    kept = sorted(link.version for link in links if link.kind == "anchor")[-keep_anchors:]
+    return [link for link in links if kept and link.version < kept[0]]

@@ -1,0 +1,112 @@
+"""R2, or any other S3 server, as a store."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import IO, Any
+
+import boto3
+from boto3.exceptions import Boto3Error
+from boto3.s3.transfer import TransferConfig
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from russet.errors import UserError, brief
+from russet.weights.stores import R2_VARIABLES, StoreError
+
+PART = 16 << 20
+"""R2 wants every part but the last to be the same size."""
+URL_LIFETIME = 24 * 3600
+
+_CURES = {
+    "NoSuchBucket": "Create the bucket, or correct its name",
+    "AccessDenied": "Check the keys, and that they may read, write, list and delete there",
+    "InvalidAccessKeyId": "Check the access key",
+    "SignatureDoesNotMatch": "Check the secret key",
+}
+
+
+class S3Store:
+    def __init__(self, bucket: str, prefix: str, **client: str | None) -> None:
+        self._bucket, self._prefix = bucket, prefix
+        config = Config(
+            signature_version="s3v4",
+            # R2 rejects the checksum trailers that boto3 sends by default.
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+            retries={"mode": "standard", "total_max_attempts": 3},
+            connect_timeout=5,
+            read_timeout=60,
+        )
+        try:
+            self._client: Any = boto3.Session().client("s3", config=config, **client)
+        except (ValueError, BotoCoreError) as error:
+            raise UserError(f"Cannot set up the store: {brief(error)}. Check its endpoint and region.") from error
+
+    def __str__(self) -> str:
+        return f"{self._client.meta.endpoint_url}/{self._bucket}/{self._prefix}"
+
+    def put(self, key: str, source: IO[bytes]) -> None:
+        transfer = TransferConfig(
+            multipart_threshold=PART, multipart_chunksize=PART, preferred_transfer_client="classic"
+        )
+        with self._explained("write to"):
+            self._client.upload_fileobj(source, self._bucket, self._prefix + key, Config=transfer)
+
+    def get(self, key: str) -> bytes:
+        with self._explained(f"read {key} from"):
+            return bytes(self._client.get_object(Bucket=self._bucket, Key=self._prefix + key)["Body"].read())
+
+    def sizes(self, prefix: str) -> dict[str, int]:
+        with self._explained("list"):
+            paginator = self._client.get_paginator("list_objects_v2")
+            pages = paginator.paginate(Bucket=self._bucket, Prefix=self._prefix + prefix)
+            found = (entry for page in pages for entry in page.get("Contents", ()))
+            return {entry["Key"].removeprefix(self._prefix): entry["Size"] for entry in found}
+
+    def delete(self, key: str) -> None:
+        with self._explained("delete from"):
+            self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
+
+    def url(self, key: str) -> str:
+        where = {"Bucket": self._bucket, "Key": self._prefix + key}
+        return str(self._client.generate_presigned_url("get_object", where, ExpiresIn=URL_LIFETIME))
+
+    @contextmanager
+    def _explained(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except (BotoCoreError, ClientError, Boto3Error) as error:
+            code = error.response.get("Error", {}).get("Code") if isinstance(error, ClientError) else None
+            cure = _CURES.get(code or "", "Check the endpoint, the bucket's name and the network")
+            raise StoreError(f"Cannot {verb} the bucket {self._bucket}: {brief(error)}. {cure}.") from error
+
+
+def open_r2(bucket: str, prefix: str, environ: Mapping[str, str]) -> S3Store:
+    needed = [name for name in R2_VARIABLES if not (name == "R2_BUCKET" and bucket)]
+    if missing := [name for name in needed if not environ.get(name)]:
+        raise UserError(f"R2 needs {' and '.join(missing)}. Set what is missing, or pass --store with a folder.")
+    return S3Store(
+        bucket or environ["R2_BUCKET"],
+        prefix,
+        endpoint_url=environ.get("R2_ENDPOINT_URL") or f"https://{environ['R2_ACCOUNT_ID']}.r2.cloudflarestorage.com",
+        region_name="auto",
+        aws_access_key_id=environ["R2_ACCESS_KEY_ID"],
+        aws_secret_access_key=environ["R2_SECRET_ACCESS_KEY"],
+    )
+
+
+def open_s3(bucket: str, prefix: str, environ: Mapping[str, str]) -> S3Store:
+    if not bucket:
+        raise UserError("The store names no bucket. Write it as s3://BUCKET/PREFIX.")
+    # Without explicit keys, boto3 would ask the instance metadata address for some.
+    if missing := [name for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY") if not environ.get(name)]:
+        raise UserError(f"s3://{bucket} needs {' and '.join(missing)}. Set what is missing.")
+    return S3Store(
+        bucket,
+        prefix,
+        endpoint_url=environ.get("AWS_ENDPOINT_URL_S3") or environ.get("AWS_ENDPOINT_URL") or None,
+        region_name=environ.get("AWS_REGION") or environ.get("AWS_DEFAULT_REGION") or "us-east-1",
+        aws_access_key_id=environ["AWS_ACCESS_KEY_ID"],
+        aws_secret_access_key=environ["AWS_SECRET_ACCESS_KEY"],
+        aws_session_token=environ.get("AWS_SESSION_TOKEN") or None,
+    )

@@ -1,0 +1,69 @@
+"""Preparing a change of weights beside a running engine, so that decoding pauses only to write it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from russet.weights.anchors import open_anchor
+from russet.weights.deltas import Delta
+from russet.weights.planes import Bits, Digest, Mismatch, Shapes, digest_of
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    positions: NDArray[np.int64] | None
+    """None replaces the whole tensor."""
+    values: Bits
+
+
+class Weights(Protocol):
+    """Whatever holds a model's weights. It is the only copy on a worker."""
+
+    @property
+    def shapes(self) -> Shapes: ...
+
+    def read(self, name: str) -> Bits:
+        """A flat copy of one tensor. Safe to call from another thread between writes."""
+
+    def write(self, patch: Patch) -> None: ...
+
+
+class WrongTensors(Exception):
+    """The weights are intact, but they are another model's."""
+
+
+def stage_anchor(path: Path, shapes: Shapes, digest: str) -> list[Patch]:
+    tensors = open_anchor(path)
+    if digest_of(tensors) != digest:
+        raise Mismatch("the anchor does not match its digest")
+    for name in sorted(tensors.keys() | shapes.keys()):
+        published, expected = tensors[name].shape if name in tensors else None, shapes.get(name)
+        if published != expected:
+            raise WrongTensors(f"tensor {name} has shape {published} in the run's weights and {expected} in the model")
+    return [Patch(name, None, bits.reshape(-1)) for name, bits in tensors.items()]
+
+
+def stage_deltas(deltas: Sequence[Delta], shapes: Shapes, read: Callable[[str], Bits], digest: str) -> list[Patch]:
+    """The patches that take the weights through `deltas`, once the whole result is known to be right."""
+    patches, found = [], Digest()
+    for index, name in enumerate(sorted(shapes)):
+        old = read(name)
+        new = old.copy()
+        for delta in deltas:
+            delta.apply(index, new)
+        found.add(name, shapes[name], new)
+        changed = old != new
+        count = np.count_nonzero(changed)
+        if count * 10 > new.nbytes:  # A position and its value take 10 bytes.
+            patches.append(Patch(name, None, new))
+        elif count:
+            positions = np.flatnonzero(changed)
+            patches.append(Patch(name, positions, new[positions]))
+    if found.hex() != digest:
+        raise Mismatch("the weights after the delta do not match its digest")
+    return patches
