@@ -1,6 +1,8 @@
 """Choosing where torch computes, and in what precision."""
 
+import ctypes
 import os
+import platform
 
 import torch
 
@@ -23,6 +25,14 @@ def compute_dtype(device: torch.device) -> torch.dtype:
     """bfloat16 where the hardware does it natively. On most CPUs it is several times slower than float32."""
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native else torch.float32
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each freed tensor back to the system, only to fault its pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD, at its maximum.
+        mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
 
 
 def out_of_memory(error: BaseException) -> bool:

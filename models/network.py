@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
 from russet.errors import UserError, brief
+from russet.models.devices import keep_freed_memory
 from russet.models.layouts import Layout
 from russet.weights.planes import Bits
 
@@ -41,6 +42,8 @@ class _ShortConvolution(nn.Module):
 
 class Network:
     def __init__(self, model: Any, vocabulary: int, device: torch.device) -> None:
+        if device.type == "cpu":
+            keep_freed_memory()
         for layer in model.model.layers:
             if hasattr(layer, "conv"):
                 layer.conv = _ShortConvolution(layer.conv)

@@ -49,8 +49,8 @@ class Window:
     def limit(self, version: int, buffered: int, starved: bool) -> int:
         """The number of leases out, beyond which a group begun at `version` would find no batch to join."""
         steps_left = self.last_step - self.taken
-        # One batch to spare at the end of the run, so that its last step waits for no particular worker.
-        batches = min(self.max_staleness + 1 - self.staleness(version), steps_left + 1 if steps_left > 0 else 0)
+        # A waiting trainer gets one batch to spare at the end, so that the last step waits for no particular worker.
+        batches = min(self.max_staleness + 1 - self.staleness(version), steps_left + starved if steps_left > 0 else 0)
         places = max(0, batches * self.groups_per_step - buffered)
         share = max(SHARE_FLOOR, (sum(self._recent) + 1) / (len(self._recent) + 1))
         # Flat groups take no place, so more go out than there are places. A surplus for the window's

@@ -29,10 +29,9 @@ class Planner:
         if evaluation := dispatcher.evaluation:
             self._fill(evaluation, [member for member in ready if member.version == evaluation.version], now, True)
         self._fill(dispatcher.ledger, ready, now, starved)
-        jobs = [
+        return [
             self._job(member) for member in dispatcher.fleet.present() if member.withdrawn or member.id in self._new
         ]
-        return jobs
 
     def _ready(self, member: Member) -> bool:
         beat = member.heartbeat

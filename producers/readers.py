@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 from russet.environments.protocol import BadPrompt, Environment
 from russet.errors import UserError, brief
@@ -67,7 +67,7 @@ def read_rows(
 
 def _json_lines(path: Path) -> Iterator[tuple[str, object]]:
     with ExitStack() as stack:
-        stream: IO[bytes] | Any = sys.stdin.buffer if path == STANDARD_INPUT else stack.enter_context(path.open("rb"))
+        stream: Any = sys.stdin.buffer if path == STANDARD_INPUT else stack.enter_context(path.open("rb"))
         if stream.peek(2)[:2] == b"\x1f\x8b":
             stream = gzip.GzipFile(fileobj=stream)
         text, number = as_text(stream), 0

@@ -1,7 +1,7 @@
 """What the commands that talk to a run (enqueue, status, stop, export) ask of Redis."""
 
 import time
-from typing import Any
+from typing import Any, TypeVar
 
 from redis import Redis
 
@@ -11,6 +11,7 @@ from russet.queues.keys import Keys
 from russet.queues.messages import Chunk, ChunkReply, Head, Message, Unreadable
 from russet.queues.summary import Summary
 
+Kind = TypeVar("Kind", bound=Message)
 RESEND_AFTER = 5
 PATIENCE = 120.0
 """Seconds that one chunk may wait for the trainer."""
@@ -24,14 +25,12 @@ class ClientPort:
 
     def head(self) -> Head:
         entries: Any = self._client.xrevrange(self._keys.head, count=1)
-        head = self._decode(Head, entries[0][1][FIELD] if entries else None)
-        assert isinstance(head, Head)
-        return head
+        return self._decode(Head, entries[0][1][FIELD] if entries else None)
 
     def summary(self) -> Summary:
-        data, alive = self._client.pipeline().get(self._keys.summary).exists(self._keys.alive).execute()
+        found: Any = self._client.mget(self._keys.summary, self._keys.alive)
+        data, alive = found
         summary = self._decode(Summary, data)
-        assert isinstance(summary, Summary)
         return summary if alive else summary.without_trainer()
 
     def request_stop(self, drain: bool) -> None:
@@ -63,7 +62,7 @@ class ClientPort:
         popped: Any = self._client.blpop([key], timeout=RESEND_AFTER)
         return ChunkReply.decode(popped[1]) if popped else None
 
-    def _decode(self, kind: type[Message], data: bytes | None) -> Message:
+    def _decode(self, kind: type[Kind], data: bytes | None) -> Kind:
         if data is None:
             raise UserError(f"This Redis has no run {self.run}. `russet status --dir DIR` shows a run's id.")
         try:

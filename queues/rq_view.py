@@ -44,7 +44,8 @@ def mirror(client: Redis, summary: Summary) -> None:
                 "successful_job_count": sum(worker.receipts.values()) - dropped,
                 "failed_job_count": dropped,
             }
-            pipe.hset(key, mapping=fields).expire(key, ALIVE_TTL)
+            pipe.hset(key, mapping=fields)
+            pipe.expire(key, ALIVE_TTL)
     pipe.execute()
 
 

@@ -109,7 +109,10 @@ class RunPort:
 
     def reply(self, batch: str, reply: ChunkReply) -> None:
         key = self._keys.reply(batch)
-        self.client.pipeline().rpush(key, reply.encode()).expire(key, 600).execute()
+        pipe = self.client.pipeline()
+        pipe.rpush(key, reply.encode())
+        pipe.expire(key, 600)
+        pipe.execute()
 
     def _watch_term(self, pipe: Pipeline) -> int | None:
         pipe.watch(self._keys.term)

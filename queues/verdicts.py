@@ -24,7 +24,7 @@ MEANINGS = {
     Verdict.TRAINED: "The group was part of a step.",
     Verdict.FLAT: "Its rewards were all equal: honest work, but nothing to learn from.",
     Verdict.STALE: "Its weights were too old by the time a batch could take it. Raise train.max_staleness.",
-    Verdict.SUPERSEDED: "Its lease had ended: the prompt was reissued, the trainer restarted or the run ended.",
+    Verdict.SUPERSEDED: "The run was not waiting for it any more. Its prompt is not lost.",
     Verdict.DUPLICATE: "It had already arrived, and the first copy counted.",
     Verdict.WRONG_SIZE: "It has the wrong number of samples. Install the trainer's russet on the worker.",
     Verdict.WRONG_SPEC: "It was made with other settings or weights than the run's. Restart the worker.",
@@ -32,7 +32,7 @@ MEANINGS = {
     Verdict.TOO_LONG: "It is past the length limit, or did not fit the worker's memory. Lower rollout.max_new_tokens.",
     Verdict.ENV_ERROR: "The environment raised an error. The worker's log has it.",
     Verdict.BAD_REWARD: "The grader gave something other than a finite number. Fix the grader.",
-    Verdict.BAD_LOGPROBS: "Its log-probabilities, or the gradient from them, are not finite. Lower train.learning_rate.",
+    Verdict.BAD_LOGPROBS: "Its log-probabilities or its gradient are not finite. Lower train.learning_rate.",
 }
 
 

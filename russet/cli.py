@@ -72,13 +72,14 @@ def train(
 
     request = Request(Path(recipe).stem, read_recipe(recipe), read_overrides(assignments or ()), workers, redis, store)
     home = RunFolder(folder or Path("runs", request.name))
-    steps = settle_recipe(request, home.run_file())[0].train.steps
+    earlier = home.run_file()
+    settings = settle_recipe(request, earlier)[0].settings()
     if not find_spec("torch"):
         raise UserError("The trainer needs torch. Install russet with its `torch` extra.")
     with home.held(), logging_to(home.logs / "trainer.log"):
         summary, signal, exported = home.saved_summary(), None, home.model.exists()
-        if summary and summary.state == "finished" and summary.steps >= steps and exported:
-            err.print("This run has already finished. Raise train.steps to go on, or use another --dir.")
+        if summary and summary.state == "finished" and earlier and earlier.settings == settings and exported:
+            err.print("This run has already finished. Change train.steps to go on, or use another --dir.")
         else:
             term = Term(preflight(request, home), home, out)
             summary = term.run()

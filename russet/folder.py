@@ -73,6 +73,8 @@ class RunFolder:
             lock.release()
 
     def in_use(self) -> bool:
+        if not self._lock.exists():
+            return False
         try:
             with FileLock(self._lock, timeout=0.1):  # Long enough to outlast another command's look.
                 return False
@@ -86,7 +88,7 @@ class RunFolder:
 
     def existing_run(self) -> RunFile:
         if not (found := self.run_file()):
-            if self._lock.exists() and self.in_use():
+            if self.in_use():
                 raise UserError(f"The run in {self.path} is still starting. Try again once it has written worker.env.")
             raise UserError(f"There is no run in {self.path}. Give the --dir that `russet train` used.")
         return found
@@ -96,12 +98,9 @@ class RunFolder:
 
     def summary(self) -> Summary:
         """The summary as it holds now, whether or not the trainer is alive."""
-        if not (self.path / "summary.json").exists():
-            run = self.existing_run().run
-        else:
-            run = ""
         # In this order: a trainer that ends between the two has written its last summary by then.
-        alive, summary = self.in_use(), self.saved_summary() or Summary(run=run)
+        alive = self.in_use()
+        summary = self.saved_summary() or Summary(run=self.existing_run().run)
         return summary if alive else summary.without_trainer()
 
     def store_location(self, run_file: RunFile | None) -> str:

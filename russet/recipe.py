@@ -106,6 +106,8 @@ def build_recipe(settings: Mapping[str, Any]) -> Recipe:
         section, _, name = key.rpartition(".")
         if isinstance(value, bool) and KEYS[key].annotation is not bool:
             value = str(value).lower()  # Or `true` would pass for the number 1.
+        if value == "" and KEYS[key].default is None:
+            value = None
         (tree.setdefault(section, {}) if section else tree)[name] = value
     try:
         return Recipe.model_validate(tree)

@@ -57,7 +57,8 @@ class RedisServer:
     def __init__(self, url: str, output: Path, program: str | None = None) -> None:
         parts, command = urlsplit(url), [program or find_program(), "-"]
         # On standard input, which keeps the password out of process lists.
-        config = f'bind {HOST}\nport {parts.port}\nrequirepass {parts.password}\nsave ""\ndbfilename {secrets.token_hex(8)}.rdb\n'
+        config = f'bind {HOST}\nport {parts.port}\nrequirepass {parts.password}\nsave ""\n'
+        config += f"dbfilename {secrets.token_hex(8)}.rdb\n"  # Or it would load a dump.rdb that happens to be here.
         self._supervised = Supervised(lambda: Child(command, output, stdin=config), self._on_exit)
         deadline = time.monotonic() + START_TIMEOUT
         with connect(url) as client:

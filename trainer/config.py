@@ -8,6 +8,8 @@ from russet.sections import Section
 class TrainSection(Section):
     steps: int = Field(100, ge=1, le=10**9)
     """The run finishes after this many steps."""
+    target_reward: float | None = None
+    """The run also finishes after a step whose mean reward reaches this."""
     groups_per_step: int = Field(16, ge=1, le=1 << 20)
     """Groups in a step. Flat ones do not count."""
     learning_rate: float = Field(1e-6, gt=0, le=1)

@@ -1,5 +1,6 @@
 """The float32 master weights, their optimiser, and one step of learning."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,10 +38,21 @@ class Gradient:
 
 
 class Learner:
+    """The network computes with the published values, and its gradient goes to the masters.
+
+    A step is far smaller than the gap between two bfloat16 values, so the masters run ahead of what is
+    published. Computing from them would train a model that no worker samples and no user gets.
+    """
+
     def __init__(self, network: Network, config: TrainSection, temperature: float, max_new_tokens: int) -> None:
+        """Takes the float32 weights of `network` as its masters."""
         self.network = network
+        self.masters = {name: parameter.detach() for name, parameter in network.parameters.items()}
+        for name, parameter in network.parameters.items():
+            parameter.data = self.masters[name].to(torch.bfloat16).to(compute_dtype(network.device))
+            parameter.register_post_accumulate_grad_hook(functools.partial(_pass_on, self.masters[name]))
         self._config, self._temperature, self._max_new_tokens = config, temperature, max_new_tokens
-        self._optimiser = torch.optim.Adam(network.parameters.values(), config.learning_rate, fused=True)
+        self._optimiser = torch.optim.Adam(self.masters.values(), config.learning_rate, fused=True)
 
     def backward(self, groups: Sequence[Group]) -> Gradient:
         """Compute the batch's gradient. The weights are only read."""
@@ -58,7 +70,7 @@ class Learner:
             raise UserError(
                 "The trainer ran out of memory. Lower train.micro_batch_tokens or rollout.max_new_tokens, and resume."
             ) from None
-        norm = torch.nn.utils.clip_grad_norm_(self.network.parameters.values(), self._config.max_grad_norm)
+        norm = torch.nn.utils.clip_grad_norm_(self.masters.values(), self._config.max_grad_norm)
         tokens, loss, surprise, masked, distance = sums.tolist()
         count = max(tokens, 1)
         return Gradient(int(tokens), loss, float(norm), surprise / count, masked / count, distance / count)
@@ -67,13 +79,14 @@ class Learner:
         # With no gradient at all, Adam's momentum would still move the weights.
         if gradient.finite and gradient.grad_norm > 0:
             self._optimiser.step()
+            for name in self.masters:
+                self._round(name)
         self._optimiser.zero_grad()
 
     def _accumulate(self, examples: list[Example], divisor: int) -> Tensor:
         device, samples = self.network.device, [example.sample for example in examples]
         continuations = [Continuation(each.prompt, each.sample.tokens, each.sample.mask) for each in examples]
-        with torch.autocast(device.type, torch.bfloat16, enabled=compute_dtype(device) == torch.bfloat16):
-            logprobs = score(self.network, continuations, self._temperature)
+        logprobs = score(self.network, continuations, self._temperature)
         claimed = torch.from_numpy(np.concatenate([sample.logprobs[sample.mask] for sample in samples])).to(device)
         advantage = np.repeat([example.advantage for example in examples], [sample.mask.sum() for sample in samples])
         losses, masked = dppo(logprobs, claimed, torch.tensor(advantage, dtype=torch.float32, device=device))
@@ -88,9 +101,9 @@ class Learner:
         state = {"random/cpu": torch.get_rng_state()}
         if self.network.device.type == "cuda":
             state["random/cuda"] = torch.cuda.get_rng_state(self.network.device)
-        for name, parameter in self.network.parameters.items():
-            state[f"weights/{name}"] = parameter.detach()
-            state |= {f"{key}/{name}": value for key, value in self._optimiser.state.get(parameter, {}).items()}
+        for name, master in self.masters.items():
+            state[f"weights/{name}"] = master
+            state |= {f"{key}/{name}": value for key, value in self._optimiser.state.get(master, {}).items()}
         return state
 
     def restore(self, key: str, tensor: Tensor) -> None:
@@ -102,6 +115,17 @@ class Learner:
             if self.network.device.type == name == "cuda":
                 torch.cuda.set_rng_state(tensor, self.network.device)
         elif kind == "weights":
-            self.network.parameters[name].detach().copy_(tensor)
+            self.masters[name].copy_(tensor)
+            self._round(name)
         else:
-            self._optimiser.state[self.network.parameters[name]][kind] = tensor.to(self.network.device, copy=True)
+            self._optimiser.state[self.masters[name]][kind] = tensor.to(self.network.device, copy=True)
+
+    def _round(self, name: str) -> None:
+        self.network.parameters[name].detach().copy_(self.masters[name].to(torch.bfloat16))
+
+
+def _pass_on(master: Tensor, parameter: Tensor) -> None:
+    """Micro-batches add up in float32, whatever the network computes in."""
+    assert parameter.grad is not None
+    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    parameter.grad = None

@@ -33,6 +33,8 @@ class Groups(Protocol):
 
     def evaluate(self, version: int) -> list[Group]: ...
 
+    def end(self, ending: Ending) -> None: ...
+
     def cut(self) -> dict[str, Any]: ...
 
     def note(self, **fields: Any) -> None: ...
@@ -64,7 +66,7 @@ class Trainer:
         while batch := self._take():
             if self._learn(batch):
                 self._evaluate_if_due()
-                if _every(self.config.checkpoint_every, self.step):
+                if self._due(self.config.checkpoint_every):
                     self._checkpoint_and_carry_on()
         if self.groups.ending and self.groups.ending.evaluate:
             self._evaluate()
@@ -107,11 +109,12 @@ class Trainer:
         self.consistent = True
         self.groups.note(steps=self.step, last_step=metrics)
         self.on_progress(metrics)
+        if (target := self.config.target_reward) is not None and metrics.reward >= target:
+            self.groups.end(Ending("finished", f"its reward reached train.target_reward={target:g}"))
         return True
 
     def _evaluate_if_due(self) -> None:
-        # The last step's evaluation waits until the training prompts in flight have been taken back.
-        if self.step == 0 or (_every(self.evaluation.every, self.step) and self.step < self.config.steps):
+        if self.step == 0 or self._due(self.evaluation.every):
             self._evaluate()
 
     def _evaluate(self) -> None:
@@ -133,14 +136,13 @@ class Trainer:
 
     def _checkpoint_and_carry_on(self) -> None:
         try:
-            if self.step < self.config.steps:
-                self.checkpoint()
+            self.checkpoint()
         except CheckpointFailed as error:
             log.warning("%s", error)
 
-
-def _every(interval: int, step: int) -> bool:
-    return interval > 0 and step % interval == 0
+    def _due(self, interval: int) -> bool:
+        """Never after the last step: its turn comes once the prompts in flight have been taken back."""
+        return interval > 0 and self.step % interval == 0 and self.step < self.config.steps and not self.groups.ending
 
 
 def _metrics(step: int, version: int, batch: Batch, gradient: Gradient, seconds: dict[str, float]) -> StepMetrics:

@@ -62,7 +62,7 @@ def anchor_due(links: Sequence[Link], every: int) -> bool:
     """Whether a new worker's route has grown long or heavy enough to be worth another anchor."""
     anchor = max((link for link in links if link.kind == "anchor"), key=lambda link: link.version)
     since = [link.bytes for link in links if link.version > anchor.version]
-    return len(since) >= every or sum(since) > anchor.bytes
+    return max(link.version for link in links) - anchor.version >= every or sum(since) > anchor.bytes
 
 
 def obsolete(links: Sequence[Link], keep_anchors: int) -> list[Link]:

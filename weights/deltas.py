@@ -107,7 +107,7 @@ def _zigzag(steps: Bits) -> Bits:
 
 
 def _unzigzag(codes: Bits) -> Bits:
-    return (codes >> 1) ^ -(codes & 1)
+    return ((codes >> 1) ^ -(codes & 1)).view(np.uint16)
 
 
 def _split(values: NDArray[Any]) -> list[NDArray[np.uint8]]:

@@ -25,12 +25,15 @@ def engine_name() -> str:
     raise UserError(f"The {candidates[0]} engine is not installed. Install russet with its `{candidates[0]}` extra.")
 
 
-def load_engine(name: str, folder: Path, vocabulary: int) -> Engine:
-    """The model whose config is in `folder`, with its weights still to be written."""
+def load_engine(name: str, folder: Path, vocabulary: int, dtype: str | None = None) -> Engine:
+    """The model whose config is in `folder`, with its weights still to be written.
+
+    `dtype` is `float32` or `bfloat16`; None takes the faster on this device.
+    """
     if name == "mlx":
         from russet.consumers.engines.mlx_engine import MlxEngine
 
-        return MlxEngine(folder, vocabulary)
+        return MlxEngine(folder, vocabulary, dtype)
     from russet.consumers.engines.torch_engine import TorchEngine
 
-    return TorchEngine(folder, vocabulary)
+    return TorchEngine(folder, vocabulary, dtype)

@@ -21,9 +21,9 @@ _ALLOCATION_SIGNS = ("malloc", "insufficient memory", "out of memory", "resource
 
 
 class MlxEngine:
-    def __init__(self, folder: Path, vocabulary: int, dtype: Any = None) -> None:
+    def __init__(self, folder: Path, vocabulary: int, dtype: str | None) -> None:
         on_gpu = mx.default_device() == mx.gpu
-        dtype = dtype or (mx.bfloat16 if on_gpu else mx.float32)
+        dtype = dtype or ("bfloat16" if on_gpu else "float32")
         if on_gpu and mx.metal.is_available():
             mx.set_wired_limit(mx.device_info()["max_recommended_working_set_size"])
         self._model, _ = load_model(folder, lazy=True, strict=False)
@@ -37,12 +37,12 @@ class MlxEngine:
             shape = tuple(placeholder.shape)
             # A depthwise convolution is [channels, width, 1] here and [channels, 1, width] in the plane.
             self.shapes[name] = (shape[0], 1, shape[1]) if len(shape) == 3 and shape[2] == 1 else shape
-            parameter = mx.zeros(shape, dtype)
+            parameter = mx.zeros(shape, getattr(mx, dtype))
             mx.eval(parameter)
             # numpy shares the parameter's memory, so updates happen in place, and reads need no MLX stream.
             # A bfloat16 is the upper half of a float32.
             halves = np.array(parameter.view(mx.uint16), copy=False).reshape(-1)
-            self._bits[name] = halves[1::2] if dtype == mx.float32 else halves
+            self._bits[name] = halves[1::2] if dtype == "float32" else halves
             parameters.append((name, parameter))
         self._model.load_weights(parameters)
 

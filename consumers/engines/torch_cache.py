@@ -10,7 +10,7 @@ from torch.nn import functional
 from russet.models.layouts import TreeLayout
 from russet.models.tree import Tree
 
-GROWTH = 64
+GROWTH = 8
 """Positions are added at least this many at a time."""
 
 
@@ -30,7 +30,7 @@ class Cache:
         old, rows = self.keys_values.get(layer), len(self.lengths)
         if old is not None and old.shape[0] >= rows and old.shape[3] >= positions:
             return old
-        positions = max(positions + max(GROWTH, positions // 4), 0 if old is None else old.shape[3] // 2)
+        positions = max(positions + max(GROWTH, positions // 8), 0 if old is None else old.shape[3] // 2)
         # Zeros, since a masked NaN would still spoil the weighted sum.
         new = like.new_zeros(rows, 2, like.shape[0], positions, like.shape[2])
         if old is not None:

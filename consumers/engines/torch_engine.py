@@ -17,9 +17,11 @@ from russet.weights.updates import Patch
 
 
 class TorchEngine:
-    def __init__(self, folder: Path, vocabulary: int, dtype: torch.dtype | None = None) -> None:
+    def __init__(self, folder: Path, vocabulary: int, dtype: str | None) -> None:
         device = best_device()
-        self._network = Network.empty(folder, vocabulary, device, dtype or compute_dtype(device))
+        self._network = Network.empty(
+            folder, vocabulary, device, getattr(torch, dtype) if dtype else compute_dtype(device)
+        )
         self._cache = Cache(device)
         self.shapes = {name: tuple(parameter.shape) for name, parameter in self._network.parameters.items()}
         self.groups_at_once = 32 if device.type == "cuda" else 8

@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+from russet.consumers.engines.choice import load_engine
+from russet.models.network import Network
+from russet.models.source import describe
+from russet.weights.updates import Patch
+
+
+@pytest.fixture(params=["torch", "mlx"])
+def load(request, tmp_path_factory):
+    """Loads a model's folder into each engine in turn, as a worker would, and into the trainer's network."""
+
+    def loaded(folder, vocabulary=13, dtype="float32"):
+        described = tmp_path_factory.mktemp("described")
+        describe(folder, described)
+        engine = load_engine(request.param, described, vocabulary, dtype)
+        network = Network.pretrained(folder, vocabulary, torch.device("cpu"))
+        assert engine.shapes == {name: bits.shape for name, bits in network.plane()}
+        for name, bits in network.plane():
+            engine.write(Patch(name, None, bits.reshape(-1)))
+        return engine, network
+
+    return loaded

@@ -1,0 +1,39 @@
+import orjson
+
+from russet.producers import backlog as module
+from russet.producers.backlog import Backlog
+from russet.producers.enqueue import store_chunk
+from russet.queues.messages import Chunk
+from russet.weights.stores import FolderStore
+
+
+def contents(backlog):
+    return [backlog.prompt(number)["n"] for number in range(len(backlog))]
+
+
+def test_each_epoch_has_every_prompt_in_a_new_order_that_a_resume_repeats(tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "SEGMENT_PROMPTS", 7)
+    backlog = Backlog(FolderStore(tmp_path))
+    backlog.add_recipe_prompts([orjson.dumps({"n": n}) for n in range(30)], epochs=2, seed=1)
+    first, second = contents(backlog)[:30], contents(backlog)[30:]
+    assert sorted(first) == sorted(second) == list(range(30))
+    assert first != second != sorted(second)
+    assert contents(Backlog(FolderStore(tmp_path))) == first + second
+
+
+def test_a_batch_counts_whole_and_once_even_across_a_restart(tmp_path):
+    opening = Chunk(batch="b", index=0, prompts=[{"n": 0}, {"n": "line\nbreak"}])
+    closing = Chunk(batch="b", index=1, prompts=[{"n": 2}], sizes=[2, 1])
+    store_chunk(Backlog(FolderStore(tmp_path)), opening)
+    for expected in ([], [0, "line\nbreak", 2]):
+        backlog = Backlog(FolderStore(tmp_path))
+        assert contents(backlog) == expected
+        assert store_chunk(backlog, closing).error is None
+    assert contents(backlog) == [0, "line\nbreak", 2]
+
+
+def test_a_store_that_fails_enqueues_nothing_and_says_so(tmp_path):
+    backlog = Backlog(FolderStore(tmp_path))
+    (tmp_path / "backlog").write_text("in the way")
+    assert "Cannot write" in store_chunk(backlog, Chunk(batch="b", index=0, prompts=[{}], sizes=[1])).error
+    assert len(backlog) == 0

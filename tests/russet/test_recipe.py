@@ -1,0 +1,58 @@
+import pytest
+
+from russet.errors import UserError
+from russet.recipe import build_recipe, read_overrides, read_recipe
+
+
+def recipe(*assignments, name="gsm8k"):
+    return build_recipe(read_recipe(name) | read_overrides(assignments))
+
+
+def test_the_gsm8k_recipe_is_as_documented_and_takes_overrides():
+    plain = recipe()
+    assert (plain.model.name, plain.rollout.group_size) == ("Qwen/Qwen2.5-1.5B-Instruct", 8)
+    assert plain.data.path == "openai/gsm8k"
+    changed = recipe("train.learning_rate=3e-6", "data.path=", "model.name='a/b'", "seed = 4", "data.skip_invalid=true")
+    assert (changed.train.learning_rate, changed.data.path, changed.model.name) == (3e-6, "", "a/b")
+    assert (changed.seed, changed.data.skip_invalid) == (4, True)
+    assert recipe("train.target_reward=", name="quickstart").train.target_reward is None
+
+
+@pytest.mark.parametrize(
+    ("assignment", "message"),
+    [
+        ("train.step=3", "Did you mean train.steps"),
+        ("learning_rate=1", "Did you mean train.learning_rate"),
+        ("rollout.group_size=1", "rollout.group_size cannot be '1'.*at least two"),
+        ("train.steps=many", "train.steps cannot be 'many'"),
+        ("train.learning_rate=nan", "train.learning_rate cannot be"),
+        ("train.loss=ppo", "dppo"),
+        ("train.steps", "KEY=VALUE"),
+    ],
+)
+def test_a_bad_setting_is_refused_with_its_cure(assignment, message):
+    with pytest.raises(UserError, match=message):
+        recipe(assignment)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[train\n", "not valid TOML.*line 1"),
+        ("[env]\nname = 'gsm8k'", "model.name is not set"),
+        ("train = 3", "no recipe key train"),
+        ("model.name = 'm'\nenv.name = 'e'\ntrain.steps = true", "train.steps cannot be"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, message):
+    (tmp_path / "r.toml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        recipe(name=str(tmp_path / "r.toml"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_recipe_saved_on_windows_finds_the_file_beside_it(tmp_path, encoding):
+    (tmp_path / "café.jsonl").touch()
+    text = "model.name = 'a/b'\r\nenv.name = 'gsm8k'\r\ndata.path = 'café.jsonl'\r\n"
+    (tmp_path / "r.toml").write_bytes(text.encode(encoding))
+    assert recipe(name=str(tmp_path / "r.toml")).data.path == str(tmp_path / "café.jsonl")

@@ -1,0 +1,27 @@
+"""A worker class on a machine that has no torch, whose grader does as a row's `fault` column says."""
+
+import os
+import signal
+import sys
+
+from russet import Worker
+from russet.environments.quickstart import Quickstart
+
+__all__ = ["Worker"]
+
+sys.modules["torch"] = None
+_grade = Quickstart.grade
+
+
+def grade(self, prompt, completion):
+    match prompt.get("fault"):
+        case "abort":
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "raise":
+            raise ConnectionError("the judge is down")
+        case "none":
+            return None
+    return _grade(self, prompt, completion)
+
+
+Quickstart.grade = grade

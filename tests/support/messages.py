@@ -1,0 +1,38 @@
+"""Well-formed messages, for tests to vary."""
+
+import numpy as np
+
+from russet.queues.messages import Spec
+from russet.queues.records import Group, Record, Sample, pack
+
+SPEC = Spec(
+    run="test",
+    model="tiny",
+    revision="local",
+    files={},
+    plane="bf16",
+    vocabulary=13,
+    context=64,
+    stop_ids=[2],
+    group_size=2,
+    max_new_tokens=4,
+    temperature=1.0,
+    env={"name": "quickstart"},
+    env_version=1,
+)
+
+
+def sample(tokens=(5, 2), reward=0.0, logprobs=None, stop="stop", mask=None):
+    logprobs = np.array([-2.5] * len(tokens) if logprobs is None else logprobs, np.float32)
+    mask = np.array([True] * len(tokens) if mask is None else mask)
+    return Sample(np.array(tokens, np.int32), logprobs, mask, reward, "right" if reward else "wrong", stop)
+
+
+def record(samples, lease=1, version=0, **fields):
+    headers, arrays = pack(samples) if samples else ([], b"")
+    usual = {"spec": SPEC.digest, "first_version": version, "last_version": version}
+    return Record(lease=lease, samples=headers, **usual | fields), arrays
+
+
+def group(samples, prompt=(1, 9, 3)):
+    return Group(0, {"prompt": "p", "answer": "a"}, list(prompt), samples, 0, "worker", 1)

@@ -1,0 +1,84 @@
+"""Tiny models with random weights, and prompts that they can learn."""
+
+import random
+
+import orjson
+
+ANIMALS = ["cat", "dog", "fox"]
+OBJECTS = ["bed", "cup", "pen"]
+WORDS = ["<unk>", "<s>", "</s>", *ANIMALS, *OBJECTS, "animal", ":", ",", "?"]
+TEMPLATE = "{{ bos_token }}{% for message in messages %}{{ message['content'] }} {% endfor %}"
+
+
+def make_tokenizer(folder, size=0, template=TEMPLATE):
+    """Whole words. It adds a BOS of its own, as Llama's does."""
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    words = WORDS + [f"w{number}" for number in range(len(WORDS), size)]
+    core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unk>"))
+    core.pre_tokenizer = pre_tokenizers.Whitespace()
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
+    PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **special).save_pretrained(folder)
+    return folder
+
+
+def make_model(folder, architecture, logits=13, tied=True, spread=0.1, rope="default", context=1024):
+    """Its weights are float32 values that bfloat16 holds exactly."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    options = {
+        "qwen3": {"head_dim": 16},
+        "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
+    }.get(architecture, {})
+    scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+    config = AutoConfig.for_model(
+        architecture,
+        vocab_size=logits,
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=context,
+        rope_parameters={"rope_type": rope, "rope_theta": 500.0} | (scaling if rope == "llama3" else {}),
+        tie_word_embeddings=tied,
+        bos_token_id=1,
+        eos_token_id=2,
+        pad_token_id=None,
+        **options,
+    )
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.copy_((torch.randn_like(parameter) * spread + ("norm" in name)).bfloat16())
+    model.save_pretrained(folder)
+    return make_tokenizer(folder)
+
+
+def prompts(count, seed=0):
+    rng, rows = random.Random(seed), []
+    for _ in range(count):
+        words = [animal := rng.choice(ANIMALS), rng.choice(OBJECTS)]
+        rng.shuffle(words)
+        rows.append({"prompt": f"animal: {', '.join(words)}?", "answer": animal})
+    return rows
+
+
+def write_rows(path, rows):
+    path.write_bytes(b"".join(orjson.dumps(row) + b"\n" for row in rows))
+    return path
+
+
+def reference_logprobs(folder, prompt, tokens, temperature=1.0, vocabulary=None):
+    """From transformers' own forward pass, on one whole sequence."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        logits = model(torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 : -1, :vocabulary]
+    return (logits / temperature).log_softmax(-1)[range(len(tokens)), list(tokens)].numpy()

@@ -1,0 +1,47 @@
+import math
+
+import numpy as np
+import pytest
+
+from russet.queues.records import Record
+from russet.queues.verdicts import Rejected
+from russet.trainer.intake import check_record
+from tests.support.messages import SPEC, record, sample
+
+
+def checked(made, arrays):
+    return check_record(Record.decode(made.encode()), arrays, SPEC, 2, 4)
+
+
+def test_a_record_arrives_bit_for_bit():
+    logprobs = np.random.default_rng(0).uniform(-20, 0, 3).astype(np.float32)
+    first, second = checked(*record([sample([3, 12, 0], 0.1, logprobs, "length", [True, False, True]), sample()]))
+    assert (first.tokens.tolist(), first.mask.tolist()) == ([3, 12, 0], [True, False, True])
+    assert (first.logprobs.tobytes(), first.reward, first.stop) == (logprobs.tobytes(), 0.1, "length")
+    assert second.tokens.tolist() == [5, 2]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "made"),
+    [
+        ("wrong_size", record([sample()])),
+        ("wrong_size", record([])),
+        ("wrong_spec", record([sample(), sample()], spec="other")),
+        ("too_long", record([sample(), sample([5] * 5)])),
+        ("malformed", record([sample(), sample([13])])),
+        ("malformed", record([sample(), sample([-1])])),
+        ("malformed", record([sample(), sample(mask=[False, False])])),
+        ("malformed", (record([sample(), sample()])[0], b"not safetensors")),
+        ("malformed", (record([sample(), sample()])[0], record([sample()])[1])),
+        ("bad_reward", record([sample(), sample(reward=math.nan)])),
+        ("bad_reward", record([sample(), sample(reward=1e300)])),
+        ("bad_logprobs", record([sample(), sample(logprobs=[-1, math.nan])])),
+        ("bad_logprobs", record([sample(), sample(logprobs=[-1, -math.inf])])),
+        ("bad_logprobs", record([sample(), sample(logprobs=[-1, 0.5])])),
+        ("env_error", record([], failure="env_error", detail="down")),
+    ],
+)
+def test_each_fault_has_its_verdict(verdict, made):
+    with pytest.raises(Rejected) as raised:
+        checked(*made)
+    assert raised.value.verdict == verdict

@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from russet.weights import deltas
+from russet.weights.anchors import open_anchor, write_anchor
+from russet.weights.deltas import Delta, DeltaWriter
+from russet.weights.planes import Mismatch, digest_of
+from russet.weights.updates import stage_anchor, stage_deltas
+
+
+def encoded(old, new):
+    writer = DeltaWriter()
+    writer.add(0, old, new)
+    return writer.finish(digest_of({"w": old}), digest_of({"w": new}))
+
+
+def applied(path, data, old, new):
+    path.write_bytes(data)
+    result = old.copy()
+    for patch in stage_deltas([Delta(path)], {"w": old.shape}, lambda _: old.copy(), digest_of({"w": new})):
+        result[slice(None) if patch.positions is None else patch.positions] = patch.values
+    return result
+
+
+def changed(size, share, seed=0):
+    rng = np.random.default_rng(seed)
+    old, other = rng.integers(0, 1 << 16, (2, size), dtype=np.uint16)
+    return old, np.where(rng.random(size) < share, other, old)
+
+
+@given(st.integers(1, 3000), st.sampled_from([0, 0.001, 0.05, 0.5, 1]), st.integers(0, 99))
+def test_any_bits_survive_a_delta(tmp_path_factory, size, share, seed):
+    old, new = changed(size, share, seed)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(deltas, "BLOCK", 1000)
+        assert (applied(tmp_path_factory.getbasetemp() / "delta", encoded(old, new), old, new) == new).all()
+
+
+def test_gaps_wider_than_two_bytes_survive(tmp_path):
+    old = np.zeros(deltas.BLOCK + 10, np.uint16)
+    new = old.copy()
+    new[[0, 70_000, deltas.BLOCK - 1, deltas.BLOCK + 9]] = [1, 0xFFFF, 0x8000, 0x7FFF]
+    assert (applied(tmp_path / "delta", encoded(old, new), old, new) == new).all()
+
+
+def test_small_steps_take_under_two_bytes_each():
+    old, rng = changed(1_000_000, 0)[0], np.random.default_rng(1)
+    new = old + rng.choice([0, 1, 0xFFFF], len(old), p=[0.99, 0.005, 0.005]).astype(np.uint16)
+    assert len(encoded(old, new)) < 2 * np.count_nonzero(old != new)
+
+
+@given(st.integers(0, 10**6), st.integers(0, 255))
+def test_a_damaged_delta_never_gives_other_weights(tmp_path_factory, place, flip):
+    old, new = changed(2000, 0.05)
+    data = bytearray(encoded(old, new))
+    if flip:
+        data[place % len(data)] ^= flip
+    else:
+        del data[place % len(data) :]
+    try:
+        result = applied(tmp_path_factory.getbasetemp() / "damaged", data, old, new)
+    except Mismatch:
+        result = new
+    assert (result == new).all()
+
+
+def test_a_delta_on_other_weights_is_noticed(tmp_path):
+    old, new = changed(2000, 0.05)
+    wrong = old.copy()
+    wrong[np.flatnonzero(old == new)[0]] ^= 1
+    with pytest.raises(Mismatch, match="digest"):
+        applied(tmp_path / "delta", encoded(old, new), wrong, new)
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-2], lambda data: data[:5], lambda data: data[:-1] + b"\x07"])
+def test_a_damaged_anchor_is_noticed(tmp_path, damage):
+    tensors, path = {"w": np.arange(6, dtype=np.uint16).reshape(2, 3)}, tmp_path / "anchor"
+    with path.open("wb") as file:
+        write_anchor(file, {"w": (2, 3)}, tensors.values(), digest_of(tensors))
+    assert (open_anchor(path)["w"] == tensors["w"]).all()
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(Mismatch):
+        stage_anchor(path, {"w": (2, 3)}, digest_of(tensors))
