@@ -2,7 +2,7 @@ PYTHON ?= python3
 SEED ?= 0
 BIN := .venv/bin
 
-.PHONY: setup test lint quickstart
+.PHONY: setup test lint quickstart boards
 
 setup: .venv/.installed
 
@@ -21,6 +21,9 @@ lint: setup
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+boards: setup
+	$(BIN)/russet boards --out compose/generated
 
 quickstart: setup
 	$(BIN)/russet train quickstart --dir runs/quickstart-$(SEED) --set seed=$(SEED)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 
+import psutil
 from pydantic import ValidationError
 
 from russet.consumers.engines.choice import engine_name, load_engine
@@ -27,6 +28,7 @@ from russet.weights.stores import StoreError
 log = logging.getLogger(__name__)
 
 REPORT_INTERVAL = 60.0
+MEMORY_INTERVAL = 5.0
 _UPGRADE = "Install the version of russet that the trainer uses."
 
 
@@ -34,7 +36,7 @@ class Consumer:
     def __init__(self, link: Link, identity: Identity, groups: int | None, stopping: Callable[[], bool]) -> None:
         self._link, self._identity, self._groups, self._stopping = link, identity, groups, stopping
         self._folder = identity.scratch / "model"
-        self._reported = time.monotonic()
+        self._reported, self._measured = time.monotonic(), -MEMORY_INTERVAL
 
     def run(self) -> None:
         """Returns when the run ends or the worker is told to stop. Raises UserError if it cannot serve the run."""
@@ -95,6 +97,9 @@ class Consumer:
                     link.send([make_record(each, digest, environment, tokenizer) for each in finished])
                 else:
                     link.wait()
+                if time.monotonic() - self._measured > MEMORY_INTERVAL:
+                    self._measured = time.monotonic()
+                    link.report(memory=max(psutil.Process().memory_info().rss, engine.device_memory()))
                 if time.monotonic() - self._reported > REPORT_INTERVAL:
                     self._log_receipts()
         link.report(version=None, slots=0)

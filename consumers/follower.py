@@ -70,7 +70,7 @@ class Follower:
             try:
                 self._staged = self._stage(head)
             except (Mismatch, StoreError) as error:
-                self._complain(str(error), needs_anchor=isinstance(error, Mismatch))
+                self._complain(str(error))
                 self._closing.wait(RETRY_AFTER)
             except WrongTensors as error:
                 self._error = UserError(f"This engine cannot hold the run's model: {error}. Try the other engine.")
@@ -80,14 +80,14 @@ class Follower:
                 return
             else:
                 self._problem = None
-                self._link.report(problem=None, needs_anchor=False)
+                self._link.report(problem=None)
             self._link.wake()
 
-    def _complain(self, problem: str, needs_anchor: bool) -> None:
+    def _complain(self, problem: str) -> None:
         if problem != self._problem:
             log.warning("Cannot update the weights: %s. Trying again.", problem.rstrip("."))
         self._problem = problem
-        self._link.report(problem=problem[:1000], needs_anchor=needs_anchor)
+        self._link.report(problem=problem[:1000])
 
     def _stage(self, head: Head) -> Staged:
         """The next leg of the cheapest route: an anchor, or all the deltas that remain."""
@@ -96,6 +96,7 @@ class Follower:
         self._distrusted = {link: until for link, until in self._distrusted.items() if until > now}
         links = [link for fields in head.links if (link := Link.model_validate(fields)) not in self._distrusted]
         route = chain.route(links, self._digest, head.version)
+        self._link.report(needs_anchor=route is None)
         if route is None:
             raise Mismatch(f"no sound route leads to version {head.version}, so the run was asked for an anchor")
         if not route:

@@ -27,6 +27,11 @@ def compute_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def one_thread_only(device: torch.device) -> bool:
+    """torch's MPS back end can crash when two threads use it at once."""
+    return device.type == "mps"
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from handing each freed tensor back to the system, only to fault its pages in again."""
     if platform.libc_ver()[0] == "glibc":

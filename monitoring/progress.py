@@ -1,5 +1,6 @@
 """What `russet train` shows while it runs: a live line on a terminal, and a line a step in a pipe."""
 
+import logging
 import threading
 import time
 from collections import deque
@@ -12,11 +13,15 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from russet.monitoring.status import score_text
+from russet.monitoring.diagnosis import diagnose
+from russet.monitoring.status import advice, score_text
 from russet.monitoring.terminal import duration
 from russet.queues.summary import Score, StepMetrics, Summary
 
+log = logging.getLogger(__name__)
+
 RATE_SECONDS = 60.0
+LOOK_SECONDS = 15.0
 
 
 class Progress:
@@ -29,7 +34,12 @@ class Progress:
     @contextmanager
     def showing(self) -> Iterator[None]:
         if not self._console.is_terminal:
-            yield
+            done = threading.Event()
+            threading.Thread(target=self._warn, args=[done], daemon=True).start()
+            try:
+                yield
+            finally:
+                done.set()
             return
         with Live(console=self._console, get_renderable=self._view, refresh_per_second=2, transient=True):
             yield
@@ -44,9 +54,21 @@ class Progress:
             summary = self._summary()
             self._console.print(f"step {event.step}/{summary.target_steps}  {self._figures(summary)}")
 
+    def _warn(self, done: threading.Event) -> None:
+        """Without a live view, log each kind of finding when it first lasts from one look to the next."""
+        said: set[str] = set()
+        before: set[str] = set()
+        while not done.wait(LOOK_SECONDS):
+            findings = diagnose(self._summary())
+            for finding in findings:
+                if finding.kind in before - said:
+                    log.warning("%s", finding)
+                    said.add(finding.kind)
+            before = {finding.kind for finding in findings}
+
     def _view(self) -> RenderableType:
         summary = self._summary()
-        activity = summary.activity
+        activity: str = summary.activity
         if activity in ("waiting for groups", "evaluating") and not any(each.present for each in summary.workers):
             activity = "waiting for a worker"
         elif activity == "waiting for groups" and not summary.prompts.waiting + summary.prompts.in_flight:
@@ -54,7 +76,7 @@ class Progress:
         top = Table.grid(padding=(0, 2))
         bar = ProgressBar(summary.target_steps, summary.steps, width=24)
         top.add_row(Text(f"step {summary.steps}/{summary.target_steps}", "bold"), bar, Text(activity))
-        return Group(top, Text(self._figures(summary)))
+        return Group(top, Text(self._figures(summary)), *(Text(line, "yellow") for line in advice(summary)))
 
     def _figures(self, summary: Summary) -> str:
         now, figures = time.monotonic(), []

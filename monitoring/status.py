@@ -8,8 +8,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from russet.monitoring.diagnosis import diagnose
 from russet.monitoring.terminal import plain
-from russet.queues.summary import Score, Summary
+from russet.queues.summary import Score, Summary, WorkerSummary
 from russet.queues.verdicts import DROPS, MEANINGS
 
 
@@ -36,23 +37,32 @@ def account(summary: Summary) -> list[str]:
     return lines
 
 
+def advice(summary: Summary) -> list[str]:
+    """The diagnosis, less what the reason for the run's end has already said."""
+    return [plain(str(finding)) for finding in diagnose(summary) if finding.cure not in (summary.reason or "")]
+
+
+def worker_state(worker: WorkerSummary) -> str:
+    return worker.problem or ("gone" if not worker.present else "busy" if worker.leases else "idle")
+
+
 def status_view(summary: Summary) -> RenderableType:
     parts: list[RenderableType] = [Text(headline(summary), "bold"), *map(Text, account(summary))]
+    parts += [Text(line, "yellow") for line in advice(summary)]
     if summary.workers:
         table = Table("Worker", "Engine", "Version", "Groups", "Dropped", "Tokens", "State", box=None, pad_edge=False)
         for worker in summary.workers:
-            state = worker.problem or ("gone" if not worker.present else "busy" if worker.leases else "idle")
             dropped = sum(worker.receipts.get(verdict, 0) for verdict in DROPS)
             version = "" if worker.version is None else worker.version
-            cells = (worker.name, worker.engine, version, worker.groups, dropped, worker.tokens, state)
+            cells = (worker.name, worker.engine, version, worker.groups, dropped, worker.tokens, worker_state(worker))
             table.add_row(*(Text(plain(str(cell), 200)) for cell in cells))
         parts += [Text(), table]
     return Group(*parts)
 
 
-def closing_lines(summary: Summary, samples: Iterable[dict[str, Any]], model: Path | None) -> list[str]:
+def closing_lines(summary: Summary, samples: Iterable[dict[str, Any]], made: dict[str, Path]) -> list[str]:
     """What `russet train` ends with. `samples` are the rows of samples.jsonl."""
-    lines = [headline(summary), *account(summary)]
+    lines = [headline(summary), *account(summary), *advice(summary)]
     first: dict[int, dict[str, Any]] = {}
     latest: dict[int, dict[str, Any]] = {}
     trained = None
@@ -72,4 +82,4 @@ def closing_lines(summary: Summary, samples: Iterable[dict[str, Any]], model: Pa
         prompt = shown[0]["prompt"]
         lines.append(f"Prompt: {plain(prompt if isinstance(prompt, str) else prompt[-1]['content'], 300)}")
         lines += [f"  step {row['step']} ({plain(row['outcome'])}): {plain(row['completion'], 300)}" for row in shown]
-    return [*lines, f"Model: {model}"] if model else lines
+    return [*lines, *(f"{name}: {path}" for name, path in made.items())]

@@ -1,12 +1,46 @@
 """Writing to a terminal, where text from workers, files and models must stay text."""
 
 import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TextIO, cast
 
 from rich.console import Console
 
 
+class _Expendable:
+    """A stream whose reader may go away, as `tee` does on Ctrl-C. That must not cost a run its checkpoint."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        encoding = self._stream.encoding
+        with self._forgiving():
+            self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        return len(text)
+
+    def flush(self) -> None:
+        with self._forgiving():
+            self._stream.flush()
+
+    @contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
 def console(stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    file = cast(TextIO, _Expendable(sys.stderr if stderr else sys.stdout))
+    return Console(file=file, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def plain(text: str, longest: int = 2000) -> str:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -36,6 +36,7 @@ class Desk:
         patience: Patience,
         failures: Journal,
         open_ended: bool,
+        explain: Callable[[Summary], str],
     ) -> None:
         self.dispatcher = dispatcher
         self.changed = threading.Condition()
@@ -48,7 +49,7 @@ class Desk:
         """What keeps it from its backlog."""
         self.held_out = len(held_out)
         self._summary, self._held_out, self._patience, self._failures = summary, held_out, patience, failures
-        self._open_ended = open_ended
+        self._open_ended, self._explain = open_ended, explain
         failed = dispatcher.ledger.counts().failed
         failures.rewind(lambda index, _: index < failed)
 
@@ -142,17 +143,23 @@ class Desk:
     def note(self, **fields: Any) -> None:
         """Set fields of the summary."""
         with self.changed:
+            self._count_time()
             self._summary = self._summary.model_copy(update=fields)
+            if (step := self._summary.last_step) and step.fresh_mismatch is not None:
+                self.dispatcher.lately.mismatch = step.fresh_mismatch
 
     def summary(self) -> Summary:
         with self.changed:
-            fleet = self.dispatcher.fleet
+            self._count_time()
+            fleet, lately, now = self.dispatcher.fleet, self.dispatcher.lately, datetime.now(UTC)
+            seconds = {phase: round(spent, 3) for phase, spent in lately.seconds.items()}
             live = {
-                "updated_at": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+                "updated_at": now.strftime("%Y-%m-%dT%H:%M:%SZ"),
                 "prompts": self.dispatcher.ledger.counts(),
                 "dropped": dict(fleet.dropped),
-                "workers": [member.summary() for member in fleet.members.values()],
-                "work": fleet.work.model_copy(),
+                "workers": [member.summary(now.timestamp()) for member in fleet.members.values()],
+                "work": fleet.work.model_copy(update={"seconds": seconds}),
+                "recent": lately.summary(),
             }
             return self._summary.model_copy(update=live)
 
@@ -161,6 +168,12 @@ class Desk:
         while failures:
             self._failures.append(failures[0])
             del failures[0]
+
+    def _count_time(self) -> None:
+        ledger, idle = self.dispatcher.ledger, self.dispatcher.fleet.idle_share()
+        self.dispatcher.lately.passed(
+            time.monotonic(), self._summary.activity, bool(ledger.waiting or ledger.leased), idle
+        )
 
     def _ended(self) -> bool:
         window, counts = self.dispatcher.window, self.dispatcher.ledger.counts()
@@ -181,9 +194,10 @@ class Desk:
         return self.ending is None or (self.ending.evaluate and bool(self.dispatcher.fleet.present()))
 
     def _cause(self) -> str:
-        return self.obstacle or self.unread_cause or self.dispatcher.drought.cause(self.summary().workers)
+        return self.obstacle or self.unread_cause or self._explain(self.summary())
 
     def _idle_ending(self) -> Ending:
         reason = f"no usable group came for train.max_idle={self._patience.max_idle:g} s, because {self._cause()}"
         # Only flat groups show that the workers would answer an evaluation.
-        return Ending("stopped", reason, evaluate=bool(self.dispatcher.drought.flat.groups) and not self.obstacle)
+        flat = self.dispatcher.lately.summary().flat and self._summary.activity != "evaluating"
+        return Ending("stopped", reason, evaluate=bool(flat) and not self.obstacle)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from russet.producers.admission import Window
 from russet.producers.config import QueueSection
-from russet.producers.drought import Drought
 from russet.producers.evaluation import Evaluation
 from russet.producers.fleet import Fleet, Lease, Member
 from russet.producers.ledger import Ledger
+from russet.producers.recent import Lately
 from russet.producers.tickets import Ticket
 from russet.queues.batches import Batch, Tally
 from russet.queues.messages import TERM_SPAN, Heartbeat, Receipt, Spec, Unreadable
@@ -39,7 +39,7 @@ class Dispatcher:
     def __init__(self, rules: Rules, ledger: Ledger, fleet: Fleet, window: Window) -> None:
         self.rules, self.ledger, self.fleet, self.window = rules, ledger, fleet, window
         self.evaluation: Evaluation | None = None
-        self.drought = Drought()
+        self.lately = Lately(fleet.work.seconds)
         self.usable = 0
         """Groups so far that could be trained on or scored."""
         self._flat = Tally()
@@ -64,6 +64,8 @@ class Dispatcher:
             self._lose(member, "the worker's process died", now)
         if before is None or restarted or before.pulse != beat.pulse or not member.present:
             member.pulsed, member.stalled = now, False
+        if before and beat.version != before.version and beat.version in self.fleet.published:
+            member.totals.update_delay = round(now - self.fleet.published[beat.version], 3)
         member.heartbeat, member.heard, member.present = beat, now, not beat.leaving
         for lease in list(member.leases.values()):
             if beat.leaving:
@@ -119,16 +121,15 @@ class Dispatcher:
             self.usable += 1
             return
         self.window.observe(useful=not group.flat)
+        self.lately.accepted(group)
         if group.flat:
             self._flat.add(group)
-            self.drought.flat.add(group)
             self._receipt(member.id, group.lease, ticket.id, Verdict.FLAT)
         elif self.window.too_old(group.first_version):
             member.slow_down()
             self._drop_stale(ticket, group)
         else:
             self.usable += 1
-            self.drought = Drought()
 
     # The passing of time.
 
@@ -190,7 +191,7 @@ class Dispatcher:
         """The batch made no step."""
         self.window.taken -= 1
         for group in batch.groups:
-            self._fault(self.ledger.training[group.prompt_id], str(rejected), now)
+            self._fault(self.ledger.training[group.prompt_id][0], str(rejected), now)
             self._receipt(group.worker, group.lease, group.prompt_id, rejected.verdict, rejected.detail)
 
     def end_evaluation(self) -> None:
@@ -205,11 +206,9 @@ class Dispatcher:
         for member in self.fleet.present():
             for lease in [lease for lease in member.leases.values() if not lease.ticket.evaluation]:
                 self.withdraw(member, lease, "the run is ending")
-        for ticket, group in list(self.ledger.buffered.values()):
+        for ticket, group in [*self.ledger.buffered.values(), *self.ledger.training.values()]:
             self.ledger.give_back(ticket)
             self._receipt(group.worker, group.lease, ticket.id, Verdict.SUPERSEDED, "the run ended before its turn")
-        for ticket in list(self.ledger.training.values()):
-            self.ledger.give_back(ticket)
 
     # Ending leases.
 
@@ -229,6 +228,7 @@ class Dispatcher:
         for lease in list(member.leases.values()):
             self._close(member, lease, Verdict.SUPERSEDED, reason)
             lease.ticket.crashes += 1
+            lease.ticket.avoid.add(member.id)
             self._fault(lease.ticket, reason, now, back_off=False)
 
     def _fault(self, ticket: Ticket, reason: str, now: float, back_off: bool = True) -> None:
@@ -256,6 +256,7 @@ class Dispatcher:
         return None, Verdict.SUPERSEDED, "the trainer restarted" if restarted else "this worker holds no such lease"
 
     def _receipt(self, worker: str, lease: int | None, prompt: int | None, verdict: Verdict, detail: str = "") -> None:
-        if verdict not in (Verdict.TRAINED, Verdict.FLAT):
-            self.drought.dropped[verdict] += 1
+        # What a restart or an ending supersedes says nothing about how the run is going.
+        if verdict not in (Verdict.TRAINED, Verdict.FLAT, Verdict.SUPERSEDED):
+            self.lately.dropped(verdict)
         self.fleet.issue(worker, Receipt(lease=lease, prompt=prompt, verdict=verdict, detail=detail))

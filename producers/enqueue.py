@@ -27,13 +27,22 @@ def enqueue(port: ClientPort, lines: Iterable[bytes]) -> int:
     return sum(sizes)
 
 
-def store_chunk(backlog: Backlog, chunk: Chunk) -> ChunkReply:
-    """The trainer's half. A chunk that comes twice is stored once."""
-    try:
-        if chunk.batch not in backlog:
-            backlog.put_segment(chunk.batch, chunk.index, [orjson.dumps(prompt) for prompt in chunk.prompts])
-            if chunk.sizes:
-                backlog.commit(Manifest(batch=chunk.batch, sizes=chunk.sizes))
-    except StoreError as error:
-        return ChunkReply(index=chunk.index, error=str(error))
-    return ChunkReply(index=chunk.index)
+class Inbox:
+    """The trainer's half. A chunk that comes twice is stored once, and gets the same answer."""
+
+    def __init__(self, backlog: Backlog) -> None:
+        self._backlog = backlog
+        self._refused: dict[str, str] = {}
+
+    def store(self, chunk: Chunk) -> ChunkReply:
+        if chunk.batch not in self._backlog and chunk.batch not in self._refused:
+            outcome = "Nothing was enqueued"
+            try:
+                self._backlog.put_segment(chunk.batch, chunk.index, [orjson.dumps(each) for each in chunk.prompts])
+                if chunk.sizes:
+                    # A write whose answer is lost may have happened, and would be read when the run resumes.
+                    outcome = "The prompts are not in the run now, but a resume may find them"
+                    self._backlog.commit(Manifest(batch=chunk.batch, sizes=chunk.sizes))
+            except StoreError as error:
+                self._refused[chunk.batch] = f"{error} {outcome}."
+        return ChunkReply(index=chunk.index, error=self._refused.get(chunk.batch))

@@ -10,6 +10,7 @@ from russet.queues.summary import Summary, WorkerSummary
 from russet.queues.verdicts import Verdict
 
 KEPT_DEPARTED = 1000
+KEPT_VERSIONS = 1000
 
 
 @dataclass
@@ -23,7 +24,7 @@ class Lease:
     """What decoding began with, once a heartbeat has said."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Member:
     totals: WorkerSummary
     heartbeat: Heartbeat | None = None
@@ -59,10 +60,12 @@ class Member:
         self.allowance += 1 / self.allowance
         self.pace = seconds if self.pace is None else 0.8 * self.pace + 0.2 * seconds
 
-    def summary(self) -> WorkerSummary:
+    def summary(self, time_of_day: float) -> WorkerSummary:
+        if self.present:
+            self.totals.seen_at = round(time_of_day)
         live = {"present": self.present, "leases": len(self.leases), "receipts": dict(self.totals.receipts)}
         if beat := self.heartbeat:
-            live |= beat.model_dump(include={"name", "engine", "version", "problem", "host", "pid"})
+            live |= beat.model_dump(include={"name", "engine", "version", "problem", "host", "pid", "memory"})
             live |= {"problem": "its decoding has stalled"} if self.stalled else {}
         return self.totals.model_copy(update=live)
 
@@ -76,6 +79,17 @@ class Fleet:
         self.work = earlier.work.model_copy()
         self.receipts: list[tuple[str, Receipt]] = []
         """Not yet sent."""
+        self.published: dict[int, float] = {}
+        """When each recent version became the head."""
+
+    def note_version(self, version: int, now: float) -> None:
+        self.published.setdefault(version, now)
+        self.published.pop(version - KEPT_VERSIONS, None)
+
+    def idle_share(self) -> float | None:
+        """Of the workers that hold weights. None if there are none."""
+        idle = [not member.leases for member in self.present() if member.version is not None]
+        return sum(idle) / len(idle) if idle else None
 
     def present(self) -> list[Member]:
         return [member for member in self.members.values() if member.present]

@@ -29,7 +29,7 @@ class Ledger:
         self.line = Line()
         self.leased: dict[int, Ticket] = {}
         self.buffered: dict[int, tuple[Ticket, Group]] = {}
-        self.training: dict[int, Ticket] = {}
+        self.training: dict[int, tuple[Ticket, Group]] = {}
         self._trained, self._flat, self._failed = cut.trained, cut.flat, cut.failed
         self.failures: list[dict[str, Any]] = []
         """Prompts set aside and not yet written down."""
@@ -88,8 +88,7 @@ class Ledger:
         """Start training on the groups with the oldest weights."""
         taken = sorted(self.buffered.values(), key=lambda each: each[1].first_version)[:count]
         for ticket, _ in taken:
-            del self.buffered[ticket.id]
-            self.training[ticket.id] = ticket
+            self.training[ticket.id] = self.buffered.pop(ticket.id)
         return [group for _, group in taken]
 
     def settle(self) -> None:
@@ -97,8 +96,8 @@ class Ledger:
         self.training = {}
 
     def cut(self) -> Cut:
-        buffered = (ticket for ticket, _ in self.buffered.values())
-        tickets = itertools.chain(self.line, self.leased.values(), buffered, self.training.values())
+        returned = (ticket for ticket, _ in (self.buffered | self.training).values())
+        tickets = itertools.chain(self.line, self.leased.values(), returned)
         unsettled = self._unread | {ticket.id: (ticket.attempts, ticket.crashes) for ticket in tickets}
         return Cut(
             cursor=self._cursor,

@@ -28,7 +28,7 @@ class Planner:
         ready = [member for member in dispatcher.fleet.present() if self._ready(member)]
         if evaluation := dispatcher.evaluation:
             self._fill(evaluation, [member for member in ready if member.version == evaluation.version], now, True)
-        self._fill(dispatcher.ledger, ready, now, starved)
+        self._fill(dispatcher.ledger, [member for member in ready if self._fresh_enough(member)], now, starved)
         return [
             self._job(member) for member in dispatcher.fleet.present() if member.withdrawn or member.id in self._new
         ]
@@ -44,12 +44,12 @@ class Planner:
         shared = [member for member in ready if not any(lease.ticket.solo for lease in member.leases.values())]
         members = sorted(shared, key=lambda member: len(member.leases))
         # The least loaded workers get nothing else until they are empty, and then take one solo ticket each.
-        solos = book.line.solos(now)
-        for ticket, member in zip(solos, members, strict=False):
-            if not member.leases and self._has_room(book, member, awaited):
-                book.line.remove(ticket)
-                self._lease(book, member, ticket, now)
-        members = members[len(solos) :]
+        for ticket in book.line.solos(now):
+            if chosen := next((member for member in members if ticket.suits(member.id, ids)), None):
+                members = [member for member in members if member is not chosen]
+                if not chosen.leases and self._has_room(book, chosen, awaited):
+                    book.line.remove(ticket)
+                    self._lease(book, chosen, ticket, now)
         self._deal(book, members, ids, now, awaited)
         if awaited and (idle := [member for member in members if not member.leases]):
             self._relieve(book, idle, now)
@@ -68,7 +68,7 @@ class Planner:
 
     def _relieve(self, book: Ledger | Evaluation, idle: list[Member], now: float) -> None:
         """The trainer is waiting while these workers stand idle: free what they would long since have finished."""
-        paces = [member.pace for member in idle if member.pace is not None and self._fresh_enough(member)]
+        paces = [member.pace for member in idle if member.pace is not None]
         if not paces:
             return
         overdue = now - max(OVERDUE_SECONDS, OVERDUE_PACES * min(paces))

@@ -10,7 +10,7 @@ from russet.environments.protocol import BadPrompt, Prompt
 from russet.errors import UserError, brief
 from russet.producers.backlog import Backlog
 from russet.producers.desk import Desk
-from russet.producers.enqueue import store_chunk
+from russet.producers.enqueue import Inbox
 from russet.producers.planner import Planner
 from russet.queues import rq_view
 from russet.queues.batches import Ending
@@ -44,7 +44,7 @@ class Service:
         self._tokenise, self._head, self._save = tokenise, head, save
         self._dispatcher, self._planner = desk.dispatcher, Planner(desk.dispatcher)
         self.on_broken_route: Callable[[], None] = lambda: None
-        self.superseded = False
+        self._inbox, self.superseded = Inbox(backlog), False
         self._closing, self._closing_inbox = threading.Event(), threading.Event()
         self._claimed, self._head_due, self._summary_due = True, 0.0, 0.0
         self._turned = time.monotonic()
@@ -64,6 +64,7 @@ class Service:
     def move_head(self, version: int) -> None:
         with self._desk.changed:
             self._dispatcher.window.move_head(version)
+            self._dispatcher.fleet.note_version(version, time.monotonic())
             self._head_due = 0.0
             self._desk.touch()
 
@@ -208,7 +209,7 @@ class Service:
 
     def _read_inbox(self) -> None:
         for chunk in self._port.receive_chunks():
-            reply = store_chunk(self._backlog, chunk)
+            reply = self._inbox.store(chunk)
             if chunk.sizes:
                 with self._desk.changed:
                     self._dispatcher.ledger.enqueued = len(self._backlog)

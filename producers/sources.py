@@ -42,6 +42,12 @@ def held_out_prompts(data: DataSection, environment: Environment, count: int) ->
     return [orjson.loads(line) for line in itertools.islice(lines, count)]
 
 
+def check_location(location: str) -> None:
+    """Refuse what is neither on this machine nor, by its form, a Hub data set."""
+    if not Path(location).expanduser().exists() and (_FILE_LIKE.search(location) or not _HUB_NAME.fullmatch(location)):
+        raise UserError(f"There is no file or folder {location}. Check the path.")
+
+
 def find_files(location: str, subset: str = "", held_out: bool = False) -> list[Path]:
     """The files of the training split, or of the held-out one. A lone file has no held-out split."""
     path = Path(location).expanduser()
@@ -50,8 +56,7 @@ def find_files(location: str, subset: str = "", held_out: bool = False) -> list[
         return [path / name for name in _choose(location, names, subset, held_out)]
     if path.exists() or path == STANDARD_INPUT:
         return [] if held_out else [path]
-    if _FILE_LIKE.search(location) or not _HUB_NAME.fullmatch(location):
-        raise UserError(f"There is no file or folder {location}. Check the path.")
+    check_location(location)
     from huggingface_hub import HfApi, hf_hub_download
 
     try:

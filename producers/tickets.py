@@ -29,6 +29,10 @@ class Ticket:
         """It may be what kills workers, so it goes out alone and takes no other prompt down with it."""
         return self.crashes >= CRASHES_BEFORE_SOLO
 
+    def suits(self, worker: str, ready: Collection[str]) -> bool:
+        """`ready` is every worker that could take it."""
+        return worker not in self.avoid or self.avoid.issuperset(ready)
+
 
 class Line:
     """Reissued tickets go before fresh ones."""
@@ -61,9 +65,8 @@ class Line:
         del self._again[ticket.id]
 
     def pop(self, worker: str, ready: Collection[str], now: float) -> Ticket | None:
-        """The next ticket for a worker, solo ones aside. `ready` is every worker that could take it."""
+        """The next ticket for a worker, solo ones aside."""
         for ticket in self._again.values():
-            shunned = worker in ticket.avoid and any(other not in ticket.avoid for other in ready)
-            if ticket.not_before <= now and not ticket.solo and not shunned:
+            if ticket.not_before <= now and not ticket.solo and ticket.suits(worker, ready):
                 return self._again.pop(ticket.id)
         return self._fresh.popleft() if self._fresh else None

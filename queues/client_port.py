@@ -1,13 +1,16 @@
-"""What the commands that talk to a run (enqueue, status, stop, export) ask of Redis."""
+"""What the commands that talk to a run (enqueue, status, stop, export, metrics) ask of Redis."""
 
 import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from redis import Redis
+from redis import Redis, ResponseError
 
 from russet.errors import UserError, brief
 from russet.queues.connection import FIELD, Outage
-from russet.queues.keys import Keys
+from russet.queues.keys import LISTED_FOR, RUNS, Keys
 from russet.queues.messages import Chunk, ChunkReply, Head, Message, Unreadable
 from russet.queues.summary import Summary
 
@@ -15,6 +18,33 @@ Kind = TypeVar("Kind", bound=Message)
 RESEND_AFTER = 5
 PATIENCE = 120.0
 """Seconds that one chunk may wait for the trainer."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What one scrape sees."""
+
+    summaries: list[Summary]
+    reachable: bool | None = True
+    """None when there is no Redis to reach."""
+    memory_used: int | None = None
+    memory_limit: int | None = None
+
+
+def snapshot(client: Redis, known: Callable[[], list[Summary]] | None = None, run: str | None = None) -> Snapshot:
+    """Redis's memory, with the `known` summaries or else those in Redis: one run's, or all of the last day's."""
+    summaries, info = known() if known else [], {}
+    try:
+        with suppress(ResponseError):  # Some hosts withhold INFO.
+            info = dict(client.info("memory"))
+        if not known:
+            listed: Any = client.zrangebyscore(RUNS, time.time() - LISTED_FOR, "inf")
+            for name in [run] if run else [each.decode() for each in listed]:
+                with suppress(UserError):  # Deleted since, or of a later format.
+                    summaries.append(ClientPort(client, name).summary())
+    except Outage:
+        return Snapshot(summaries, reachable=False)
+    return Snapshot(summaries, True, info.get("used_memory"), info.get("maxmemory") or info.get("total_system_memory"))
 
 
 class ClientPort:
@@ -47,7 +77,7 @@ class ClientPort:
                 while answer := self._pop(self._keys.reply(chunk.batch)):
                     if answer.index == chunk.index:
                         if answer.error:
-                            raise UserError(f"Nothing was enqueued: {answer.error}")
+                            raise UserError(answer.error)
                         return
                 if self._client.exists(self._keys.head) and self.head().state != "running":
                     cause = "the run ended"

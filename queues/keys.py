@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 OPERATOR = "operator"
 """The credential of workers that hold the run's own Redis URL."""
+RUNS = "russet:runs"
+"""Each run in this Redis, scored by the Unix time at which its trainer last wrote."""
+LISTED_FOR = 86_400
 
 
 @dataclass(frozen=True)

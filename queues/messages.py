@@ -127,6 +127,7 @@ class Heartbeat(Message):
     """Lease to the version that its decoding began with, or None before it begins."""
     pulse: Count = 0
     """Grows while the decoding thread runs."""
+    memory: Count | None = None
     needs_anchor: bool = False
     problem: Note | None = None
     leaving: bool = False

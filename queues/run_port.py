@@ -1,5 +1,6 @@
 """The trainer's side of Redis. Every write is refused once a later term has claimed the run."""
 
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,7 @@ from redis import Redis, WatchError
 from redis.client import Pipeline
 
 from russet.queues.connection import FIELD, after, read
-from russet.queues.keys import Keys
+from russet.queues.keys import LISTED_FOR, RUNS, Keys
 from russet.queues.messages import Chunk, ChunkReply, Head, Heartbeat, Job, Receipt, Unreadable
 from russet.queues.summary import Summary
 
@@ -89,6 +90,12 @@ class RunPort:
 
     def send(self, outgoing: Outgoing) -> None:
         self._write(outgoing)
+        if outgoing.summary:
+            # Apart from the rest, since this key is in another cluster slot.
+            pipe, now = self.client.pipeline(transaction=False), time.time()
+            pipe.zadd(RUNS, {self._keys.run: now})
+            pipe.zremrangebyscore(RUNS, 0, now - LISTED_FOR)
+            pipe.execute()
 
     def stop_request(self) -> str | None:
         request: Any = self.client.get(self._keys.stop)

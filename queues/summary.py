@@ -7,6 +7,10 @@ from pydantic import BaseModel, Field
 from russet.queues.messages import Message, State
 from russet.queues.verdicts import DROPS
 
+Activity = Literal["starting", "waiting for groups", "training", "evaluating", "checkpointing", "exporting", "ended"]
+PHASES = ("training", "waiting", "idle", "evaluating", "checkpointing", "other")
+"""Of the trainer's time. It is `waiting` for groups when there are prompts, and `idle` when there are none."""
+
 
 class PromptCounts(BaseModel):
     enqueued: int = 0
@@ -33,6 +37,11 @@ class WorkerSummary(BaseModel):
     problem: str | None = None
     host: str = ""
     pid: int = 0
+    memory: int | None = None
+    update_delay: float | None = None
+    """Seconds from the publishing of its version until it reported holding it."""
+    seen_at: float = 0.0
+    """When it was last present, in Unix time."""
 
 
 class Score(BaseModel):
@@ -57,6 +66,25 @@ class Work(BaseModel):
     flat: int = 0
     withdrawn: int = 0
     tokens: int = 0
+    seconds: dict[str, float] = Field(default_factory=dict)
+
+
+class Recent(BaseModel):
+    """The last few dozen groups and the last few minutes: the evidence for a diagnosis."""
+
+    groups: int = 0
+    """Accepted, whether flat or not."""
+    flat: int = 0
+    flat_reward: float = 0.0
+    cut_off: float = 0.0
+    """Share of samples that were cut at the limit and earned nothing."""
+    dropped: dict[str, int] = Field(default_factory=dict)
+    mismatch: float | None = None
+    """The last `fresh_mismatch` that there was."""
+    seconds: float = 0.0
+    """How much time the next two rest on."""
+    trainer_waiting: float = 0.0
+    workers_idle: float = 0.0
 
 
 class StepMetrics(BaseModel):
@@ -78,6 +106,9 @@ class StepMetrics(BaseModel):
     entropy: float
     masked_share: float
     mismatch: float
+    fresh_mismatch: float | None = None
+    """The mismatch over groups that were sampled from the very weights that the step began with."""
+    tokens_per_second: float = 0.0
     seconds: dict[str, float]
     prompt_ids: list[int]
 
@@ -96,9 +127,11 @@ class Summary(Message):
     eval: list[Score] = Field(default_factory=list)
     versions: list[StoredVersion] = Field(default_factory=list)
     target_steps: int = 0
-    activity: str = "starting"
+    activity: Activity = "starting"
     work: Work = Field(default_factory=Work)
+    recent: Recent = Field(default_factory=Recent)
     last_step: StepMetrics | None = None
+    metrics_url: str | None = None
 
     def without_trainer(self) -> "Summary":
         """This summary, given that no trainer is alive to keep it current."""

@@ -1,14 +1,16 @@
 """Reaching a run from another command: through its folder, or through its Redis."""
 
+import functools
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from russet.errors import UserError
 from russet.export import export
 from russet.folder import RunFolder
-from russet.queues.client_port import ClientPort
+from russet.queues.client_port import ClientPort, Snapshot, snapshot
 from russet.queues.connection import Outage, connect, reach
 from russet.queues.rq_view import live_runs
 from russet.queues.summary import Summary
@@ -17,7 +19,7 @@ from russet.weights.downloads import file_digest
 from russet.weights.stores import open_store
 
 POLL = 0.2
-STARTUP = 30.0
+STARTUP = 120.0
 """Seconds that a command waits for a trainer that holds its folder but does not answer yet."""
 
 
@@ -49,6 +51,9 @@ class FolderAccess:
         files = {path.name: file_digest(path) for path in self._folder.description.glob("[!.]*")}
         return export(chain.from_listing(store.sizes(chain.PREFIX)), files, store.url, version, out)
 
+    def report(self) -> str:
+        return self._folder.report(self.summary())
+
     def wait_until_gone(self) -> None:
         while self._folder.in_use():
             time.sleep(POLL)
@@ -75,6 +80,11 @@ class RedisAccess:
         links = [chain.Link.model_validate(link) for link in head.links]
         return export(links, head.spec.files, head.urls.__getitem__, version, out)
 
+    def report(self) -> str:
+        from russet.monitoring.report import render_report
+
+        return render_report(self.summary(), None, ())
+
     def wait_until_gone(self) -> None:
         """Nothing on this machine is waiting for the trainer to exit."""
 
@@ -90,6 +100,25 @@ def find_run(folder: Path | None, redis: str | None, run: str | None) -> Access:
     if url := redis or os.environ.get("RUSSET_REDIS_URL"):
         return RedisAccess(url, run or os.environ.get("RUSSET_RUN"))
     raise UserError("Say which run: --dir DIR, or --redis URL --run ID from another machine.")
+
+
+def watch_runs(folder: Path | None, redis: str | None, run: str | None) -> Callable[[], Snapshot]:
+    """What an exporter scrapes. With a folder it reads the summary there, since a run's own Redis ends with it."""
+    if folder:
+        home = RunFolder(folder)
+        home.existing_run()
+
+        def from_folder() -> Snapshot:
+            summary = home.summary()
+            if summary.state != "running":
+                return Snapshot([summary], reachable=None)
+            with connect(home.existing_run().redis_url) as client:
+                return snapshot(client, lambda: [summary])
+
+        return from_folder
+    if not (url := redis or os.environ.get("RUSSET_REDIS_URL")):
+        raise UserError("Say which Redis: --redis URL, or set RUSSET_REDIS_URL.")
+    return functools.partial(snapshot, reach(url), run=run)
 
 
 def stop(access: Access, drain: bool) -> Summary:

@@ -2,9 +2,11 @@
 
 import logging
 import os
+import signal
 import sys
+import threading
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from importlib.metadata import version as installed_version
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,6 +22,7 @@ from russet.environments.config import EnvSection
 from russet.environments.protocol import Grade, checked_grade
 from russet.environments.registry import load_environment
 from russet.errors import UserError, brief
+from russet.export import save_report
 from russet.files import Journal
 from russet.folder import RunFolder
 from russet.monitoring.status import account, closing_lines, headline, status_view
@@ -65,28 +68,32 @@ def train(
     store: Annotated[
         str | None, typer.Option(metavar="URL", help="A folder, s3://BUCKET/PREFIX or r2://BUCKET/PREFIX.")
     ] = None,
+    metrics: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where to serve /metrics.")] = None,
 ) -> None:
     """Start a run, or resume the one in DIR."""
     from russet.launch import Term, logging_to
     from russet.preflight import Request, preflight, settle_recipe
 
-    request = Request(Path(recipe).stem, read_recipe(recipe), read_overrides(assignments or ()), workers, redis, store)
+    request = Request(
+        Path(recipe).stem, read_recipe(recipe), read_overrides(assignments or ()), workers, redis, store, metrics
+    )
     home = RunFolder(folder or Path("runs", request.name))
     earlier = home.run_file()
     settings = settle_recipe(request, earlier)[0].settings()
     if not find_spec("torch"):
         raise UserError("The trainer needs torch. Install russet with its `torch` extra.")
     with home.held(), logging_to(home.logs / "trainer.log"):
-        summary, signal, exported = home.saved_summary(), None, home.model.exists()
+        summary, caught, exported = home.saved_summary(), None, home.model.exists()
         if summary and summary.state == "finished" and earlier and earlier.settings == settings and exported:
             err.print("This run has already finished. Change train.steps to go on, or use another --dir.")
         else:
             term = Term(preflight(request, home), home, out)
             summary = term.run()
-            signal, exported = term.signal, term.exported
+            caught, exported = term.signal, term.exported
     samples = Journal(home.path / "samples.jsonl").rows()
-    out.print("\n".join(closing_lines(summary, samples, home.model if exported else None)))
-    raise typer.Exit(1 if summary.state == "failed" else 128 + signal if signal else 0)
+    made = {"Report": home.path / "report.html"} | ({"Model": home.model} if exported else {})
+    out.print("\n".join(closing_lines(summary, samples, {name: path for name, path in made.items() if path.exists()})))
+    raise typer.Exit(1 if summary.state == "failed" else 128 + caught if caught else 0)
 
 
 @app.command()
@@ -175,6 +182,63 @@ def grade(
 
     for each in read_rows(file, graded):
         sys.stdout.buffer.write(orjson.dumps(each, option=orjson.OPT_APPEND_NEWLINE))
+
+
+@app.command()
+def report(
+    folder: Folder = None,
+    redis: Redis = None,
+    run: Run = None,
+    path: Annotated[Path | None, typer.Option("--out", metavar="FILE", help="Default: report.html in DIR.")] = None,
+) -> None:
+    """Write a run's curves, drops, workers and samples as one HTML file."""
+    path = (path or (folder or Path()) / "report.html").expanduser()
+    save_report(access.find_run(folder, redis, run).report(), path)
+    out.print(f"Wrote {path}.")
+
+
+@app.command()
+def metrics(
+    folder: Folder = None,
+    redis: Redis = None,
+    run: Annotated[str | None, typer.Option(metavar="ID", help="Default: every run of the last day.")] = None,
+    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Default: 127.0.0.1:9478.")] = None,
+) -> None:
+    """Serve /metrics for Prometheus from Redis alone, so that boards outlive the trainer."""
+    from russet.monitoring.exporter import EXPORTER_ADDRESS, serving
+
+    with serving(access.watch_runs(folder, redis, run), listen or EXPORTER_ADDRESS) as url:
+        out.print(f"Metrics are at {url}.")
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with suppress(KeyboardInterrupt):
+            threading.Event().wait()
+
+
+@app.command()
+def boards(
+    folder: Annotated[
+        Path | None, typer.Option("--out", metavar="DIR", help="Write the boards and alerts here.")
+    ] = None,
+    grafana: Annotated[str | None, typer.Option(metavar="URL", envvar="GRAFANA_URL", help="Push them here.")] = None,
+    token: Annotated[str | None, typer.Option(envvar="GRAFANA_TOKEN", help="Or set GRAFANA_TOKEN.")] = None,
+    prometheus: Annotated[
+        str | None, typer.Option(metavar="URL", help="Add this data source, as Grafana sees it.")
+    ] = None,
+) -> None:
+    """Write the Grafana boards to a folder, or push them to a Grafana."""
+    from russet.monitoring.boards import write_boards
+    from russet.monitoring.grafana import push
+
+    if folder:
+        write_boards(folder.expanduser())
+        out.print(f"Wrote Grafana's boards to {folder / 'boards'}, and Prometheus's rules to {folder / 'alerts.json'}.")
+    elif not grafana:
+        raise UserError("Say where the boards go: --out DIR, or --grafana URL.")
+    elif not token:
+        raise UserError("Pushing needs a service-account token. Set GRAFANA_TOKEN.")
+    else:
+        changed = push(grafana, token, prometheus)
+        out.print(f"Pushed: {', '.join(changed)}." if changed else "Grafana already has all of it.")
 
 
 def main() -> None:

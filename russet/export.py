@@ -1,4 +1,4 @@
-"""Writing a version of the model as a folder that transformers and mlx-lm load."""
+"""What users take away from a run: a folder that transformers and mlx-lm load, and the report."""
 
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from russet.errors import UserError, brief
+from russet.files import replacing
 from russet.weights.chain import Link, model_key
 from russet.weights.downloads import download_model_files
 from russet.weights.planes import Mismatch
@@ -30,6 +31,15 @@ def new_folder(path: Path, replace: bool = False) -> Iterator[Path]:
         raise UserError(f"Cannot write {path}: {brief(error)}. Check its free space and permissions.") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def save_report(page: str, path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(page.encode())
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {brief(error)}. Check its free space and permissions.") from error
 
 
 def export(

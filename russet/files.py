@@ -4,7 +4,7 @@ import codecs
 import io
 import os
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, BinaryIO, TextIO
@@ -52,6 +52,10 @@ class Journal:
         if self._path.exists():
             with self._path.open("rb") as file:
                 yield from (orjson.loads(line) for line in file if line.endswith(b"\n"))
+
+    def replace(self, rows: Iterable[dict[str, Any]]) -> None:
+        with replacing(self._path) as file:
+            file.writelines(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE) for row in rows)
 
     def rewind(self, keep: Callable[[int, dict[str, Any]], bool]) -> None:
         """Cut the file at the first row that `keep`, given its index and content, turns down."""

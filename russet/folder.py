@@ -12,12 +12,21 @@ import orjson
 from filelock import FileLock, Timeout
 
 from russet.errors import UserError, brief
-from russet.files import replacing
+from russet.files import Journal, replacing
 from russet.queues.messages import Message, Unreadable
 from russet.queues.summary import Summary
 
 Stored = TypeVar("Stored", bound=Message)
-_WRITTEN = ("checkpoints", "failed.jsonl", "metrics.jsonl", "model", "samples.jsonl", "summary.json", "worker.env")
+_WRITTEN = (
+    "checkpoints",
+    "failed.jsonl",
+    "metrics.jsonl",
+    "model",
+    "report.html",
+    "samples.jsonl",
+    "summary.json",
+    "worker.env",
+)
 
 
 class RunFile(Message):
@@ -43,6 +52,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser()
         self.model = self.path / "model"
+        self.held_out = Journal(self.path / "held-out.jsonl")
         self.logs = self.path / "logs"
         self.worker_env = self.path / "worker.env"
         self.description = self.path / "description"
@@ -60,6 +70,7 @@ class RunFolder:
         try:
             self.logs.mkdir(parents=True, exist_ok=True)
             lock.acquire(timeout=1)  # `russet status` holds it for a moment.
+            (self.path / "starting").touch()
         except Timeout:
             raise UserError(
                 f"Another `russet train` is using {self.path}. End it with `russet stop --dir {self.path}`, "
@@ -70,7 +81,12 @@ class RunFolder:
         try:
             yield
         finally:
+            self.started()
             lock.release()
+
+    def started(self) -> None:
+        """From here on, summary.json is this trainer's and not the last one's."""
+        (self.path / "starting").unlink(missing_ok=True)
 
     def in_use(self) -> bool:
         if not self._lock.exists():
@@ -101,7 +117,18 @@ class RunFolder:
         # In this order: a trainer that ends between the two has written its last summary by then.
         alive = self.in_use()
         summary = self.saved_summary() or Summary(run=self.existing_run().run)
-        return summary if alive else summary.without_trainer()
+        if not alive:
+            return summary.without_trainer()
+        if summary.state != "running" and (self.path / "starting").exists():
+            return summary.model_copy(update={"state": "running", "reason": None, "activity": "starting"})
+        return summary
+
+    def report(self, summary: Summary) -> str:
+        from russet.monitoring.report import render_report
+
+        return render_report(
+            summary, *(Journal(self.path / name).rows() for name in ("metrics.jsonl", "samples.jsonl"))
+        )
 
     def store_location(self, run_file: RunFile | None) -> str:
         return (run_file and run_file.store) or str((self.path / "store").absolute())

@@ -17,11 +17,13 @@ from rich.console import Console
 from russet.environments.chat import Tokenizer
 from russet.environments.protocol import BadPrompt
 from russet.errors import UserError, brief
-from russet.export import new_folder
+from russet.export import new_folder, save_report
 from russet.files import Journal, replacing
 from russet.folder import RunFolder, worker_variables
 from russet.local_workers import LocalWorkers, trainer_threads
 from russet.models.source import describe
+from russet.monitoring.diagnosis import explain_drought
+from russet.monitoring.exporter import TRAINER_ADDRESS, serving
 from russet.monitoring.progress import Progress
 from russet.preflight import Plan
 from russet.producers.admission import Window
@@ -32,6 +34,7 @@ from russet.producers.ledger import Cut, Ledger
 from russet.producers.service import Service
 from russet.producers.sources import has_own_prompts
 from russet.queues.batches import Ending
+from russet.queues.client_port import snapshot
 from russet.queues.connection import connect
 from russet.queues.run_port import RunPort, latest_term
 from russet.queues.summary import StoredVersion, Summary
@@ -40,6 +43,7 @@ from russet.specs import HeadWriter, make_spec, prompt_tokens
 from russet.trainer.checkpoints import Checkpoints, Manifest
 from russet.trainer.history import History
 from russet.trainer.intake import check_record
+from russet.weights.anchors import write_source
 from russet.weights.chain import Link, model_key
 from russet.weights.publisher import Publisher
 
@@ -95,6 +99,7 @@ class Term:
         plan, folder, recipe, run = self._plan, self._folder, self._plan.recipe, self._plan.run_file.run
         client = stack.enter_context(connect(plan.run_file.redis_url))
         term = max(plan.run_file.term, latest_term(client, run)) + 1
+        folder.held_out.replace(plan.held_out)
         folder.save_run_file(plan.run_file.model_copy(update={"term": term}))
         port = RunPort(client, run, term)
         port.claim()
@@ -123,6 +128,7 @@ class Term:
             Patience(recipe.train.max_idle, recipe.eval.timeout),
             Journal(folder.path / "failed.jsonl"),
             open_ended=not has_own_prompts(recipe.data, plan.environment),
+            explain=explain_drought,
         )
         self._history = History(folder.path, self._tokenizer.decode, start.step)
         above = max(start.version, earlier.version if earlier.versions else -1)
@@ -132,13 +138,18 @@ class Term:
         self._head = HeadWriter(term, self._spec, plan.store)
         self._service = Service(self._desk, port, plan.backlog, self._tokenise, self._head, self._save_summary)
         self._service.on_broken_route = self._publisher.repair
+        scrape = functools.partial(snapshot, client, lambda: [self._desk.summary()])
+        url = stack.enter_context(serving(scrape, plan.metrics or TRAINER_ADDRESS, or_any_port=not plan.metrics))
+        self._desk.note(metrics_url=url)
         stack.callback(self._service.close)
         self._service.start()
+        folder.started()
 
     def _introduce(self) -> None:
         plan, path = self._plan, self._folder.path
         verb = f"Resuming at step {self._start.step}:" if plan.run_file.term else "Starting"
         log.info("%s run %s in %s. Weights go to %s.", verb, plan.run_file.run, path, plan.store)
+        log.info("Metrics are at %s.", self._desk.summary().metrics_url)
         if not plan.workers:
             log.info("Start a worker with: set -a; . %s; set +a; rq worker", self._folder.worker_env.absolute())
         if not len(plan.backlog):
@@ -156,12 +167,13 @@ class Term:
             with self._failing():
                 trainer.checkpoint()
         self._desk.note(activity="exporting")
-        if self._publisher.close() and trainer and not self._service.superseded:
+        self._publisher.close()
+        if trainer and trainer.consistent and not self._service.superseded:
             with self._failing(), new_folder(self._folder.model, replace=True) as fresh:
                 for name in self._spec.files:
                     shutil.copyfile(self._folder.description / name, fresh / name)
                 with replacing(fresh / "model.safetensors") as file:
-                    self._publisher.write_latest(file)
+                    write_source(file, trainer.learner.network.plane)
                 self.exported = True
 
     def _make_trainer(self, progress: Progress) -> "Trainer":
@@ -200,7 +212,12 @@ class Term:
             time.sleep(0.05)
         self._service.close()
         self._service.flush()
-        return self._desk.summary()
+        summary = self._desk.summary()
+        try:
+            save_report(self._folder.report(summary), self._folder.path / "report.html")
+        except UserError as error:
+            log.warning("%s", error)
+        return summary
 
     def _announce(self, version: int, links: list[Link]) -> None:
         self._head.move(version, links)

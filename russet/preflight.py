@@ -10,14 +10,18 @@ from russet.environments.registry import load_environment
 from russet.errors import UserError
 from russet.folder import RunFile, RunFolder, new_run_id
 from russet.models.source import ModelSource, locate
+from russet.monitoring.exporter import serving
 from russet.producers.backlog import RECIPE_BATCH, Backlog
-from russet.producers.sources import has_own_prompts, held_out_prompts, training_prompts
+from russet.producers.sources import check_location, has_own_prompts, held_out_prompts, training_prompts
+from russet.queues.client_port import Snapshot
 from russet.queues.connection import reach
 from russet.recipe import FIXED_KEYS, Recipe, Settings, build_recipe
-from russet.redis_server import choose_url
+from russet.redis_server import choose_url, find_program
 from russet.weights.stores import Store, default_location, open_store, probe
 
 log = logging.getLogger(__name__)
+
+HELD_OUT_KEYS = ("data.eval_path", "eval.prompts")
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Request:
     workers: int | None = None
     redis: str | None = None
     store: str | None = None
+    metrics: str | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class Plan:
     prompts: list[bytes]
     """The recipe's own, unless the backlog already has them."""
     held_out: list[Prompt]
+    metrics: str | None
 
 
 def settle_recipe(request: Request, earlier: RunFile | None) -> tuple[Recipe, Settings]:
@@ -76,6 +82,9 @@ def preflight(request: Request, folder: RunFolder) -> Plan:
     workers = request.workers if request.workers is not None else 0 if external else 1
     if workers:
         engine_name()
+    if request.metrics:
+        with serving(lambda: Snapshot([]), request.metrics):
+            pass
 
     location = request.store or (earlier.store if earlier else default_location())
     if location and "://" not in location:
@@ -86,11 +95,22 @@ def preflight(request: Request, folder: RunFolder) -> Plan:
     if earlier and location != earlier.store and not store.sizes("model/"):
         raise UserError(f"{store} does not hold this run. Copy the run's objects there, or leave out --store.")
 
+    # Cheapest first: a path's existence, the model's config, and only then data that may need downloading.
     unstored = has_own_prompts(recipe.data, environment) and RECIPE_BATCH not in backlog
-    prompts = training_prompts(recipe.data, environment, recipe.seed) if unstored else []
-    held_out = held_out_prompts(recipe.data, environment, recipe.eval.prompts)
+    # A resume scores the prompts that the run began with, wherever their source has gone since.
+    same = earlier and all(earlier.settings.get(key) == recipe.settings()[key] for key in HELD_OUT_KEYS)
+    for location_given, needed in (
+        (recipe.data.path, unstored),
+        (recipe.data.eval_path, not same and recipe.eval.prompts),
+    ):
+        if location_given and needed:
+            check_location(location_given)
     model = recipe.model
     source = ModelSource(model.name, earlier.revision) if earlier else locate(model.name, model.revision)
+    prompts = training_prompts(recipe.data, environment, recipe.seed) if unstored else []
+    held_out = list(folder.held_out.rows()) if same else held_out_prompts(recipe.data, environment, recipe.eval.prompts)
+    if not external:
+        find_program()
     if recipe.eval.prompts and not held_out:
         log.info("There are no held-out prompts, so the run has no score. Set data.eval_path to give it one.")
 
@@ -104,4 +124,4 @@ def preflight(request: Request, folder: RunFolder) -> Plan:
         redis_url=external or choose_url(earlier.redis_url if earlier and earlier.own_redis else None),
         own_redis=not external,
     )
-    return Plan(recipe, run_file, workers, environment, source, store, backlog, prompts, held_out)
+    return Plan(recipe, run_file, workers, environment, source, store, backlog, prompts, held_out, request.metrics)

@@ -31,6 +31,8 @@ class Gradient:
     masked_share: float
     mismatch: float
     """The mean distance between the workers' log-probabilities and the trainer's."""
+    fresh_mismatch: float | None = None
+    """The same, over the samples that were drawn from the trainer's present weights."""
 
     @property
     def finite(self) -> bool:
@@ -54,15 +56,15 @@ class Learner:
         self._config, self._temperature, self._max_new_tokens = config, temperature, max_new_tokens
         self._optimiser = torch.optim.Adam(self.masters.values(), config.learning_rate, fused=True)
 
-    def backward(self, groups: Sequence[Group]) -> Gradient:
-        """Compute the batch's gradient. The weights are only read."""
+    def backward(self, groups: Sequence[Group], version: int = 0) -> Gradient:
+        """Compute the batch's gradient. The weights, which were published as `version`, are only read."""
         self._optimiser.zero_grad()
         # Dr. GRPO's constant divisor: no sample weighs more for being short, or for its place in a micro-batch.
         divisor = sum(len(group.samples) for group in groups) * self._max_new_tokens
-        sums = torch.zeros(5, device=self.network.device)
+        sums = torch.zeros(7, device=self.network.device)
         try:
             for examples in pack(groups, self._config.micro_batch_tokens):
-                sums += self._accumulate(examples, divisor)
+                sums += self._accumulate(examples, divisor, version)
         except RuntimeError as error:
             if not out_of_memory(error):
                 raise
@@ -71,9 +73,10 @@ class Learner:
                 "The trainer ran out of memory. Lower train.micro_batch_tokens or rollout.max_new_tokens, and resume."
             ) from None
         norm = torch.nn.utils.clip_grad_norm_(self.masters.values(), self._config.max_grad_norm)
-        tokens, loss, surprise, masked, distance = sums.tolist()
+        tokens, loss, surprise, masked, distance, fresh, fresh_distance = sums.tolist()
         count = max(tokens, 1)
-        return Gradient(int(tokens), loss, float(norm), surprise / count, masked / count, distance / count)
+        means = (surprise / count, masked / count, distance / count, fresh_distance / fresh if fresh else None)
+        return Gradient(int(tokens), loss, float(norm), *means)
 
     def update(self, gradient: Gradient) -> None:
         # With no gradient at all, Adam's momentum would still move the weights.
@@ -83,18 +86,21 @@ class Learner:
                 self._round(name)
         self._optimiser.zero_grad()
 
-    def _accumulate(self, examples: list[Example], divisor: int) -> Tensor:
+    def _accumulate(self, examples: list[Example], divisor: int, version: int) -> Tensor:
         device, samples = self.network.device, [example.sample for example in examples]
         continuations = [Continuation(each.prompt, each.sample.tokens, each.sample.mask) for each in examples]
         logprobs = score(self.network, continuations, self._temperature)
         claimed = torch.from_numpy(np.concatenate([sample.logprobs[sample.mask] for sample in samples])).to(device)
-        advantage = np.repeat([example.advantage for example in examples], [sample.mask.sum() for sample in samples])
-        losses, masked = dppo(logprobs, claimed, torch.tensor(advantage, dtype=torch.float32, device=device))
+        by_sample = [(example.advantage, example.version == version) for example in examples]
+        by_token = np.repeat(by_sample, [sample.mask.sum() for sample in samples], axis=0)
+        advantage, fresh = torch.tensor(by_token, dtype=torch.float32, device=device).T
+        losses, masked = dppo(logprobs, claimed, advantage)
         loss = losses.sum() / divisor
         loss.backward()
         with torch.no_grad():
-            count = loss.new_tensor(len(claimed))
-            return torch.stack([count, loss, -claimed.sum(), masked.sum().float(), (logprobs - claimed).abs().sum()])
+            distance = (logprobs - claimed).abs()
+            terms = (torch.ones_like(claimed), loss, -claimed, masked.float(), distance, fresh, fresh * distance)
+            return torch.stack([term.sum() for term in terms])
 
     def state(self) -> dict[str, Tensor]:
         """Everything that the next step depends on, by name."""

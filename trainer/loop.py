@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
+from russet.models.devices import one_thread_only
 from russet.queues.batches import Batch, Ending
 from russet.queues.records import Group
 from russet.queues.summary import Score, StepMetrics
@@ -17,6 +18,9 @@ from russet.trainer.learner import Gradient, Learner
 from russet.weights.publisher import Publisher
 
 log = logging.getLogger(__name__)
+
+MOST_DISCARDED = 3
+"""Batches in a row. Going on would use up every prompt's attempts."""
 
 
 class Groups(Protocol):
@@ -59,9 +63,10 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self.step, self.scores = self.saved.step, list(self.saved.scores)
+        self._began, self._discarded = 0.0, 0
 
     def run(self) -> None:
-        self.publisher.publish(self.learner.network.plane)
+        self._publish()
         self._evaluate_if_due()
         while batch := self._take():
             if self._learn(batch):
@@ -81,6 +86,12 @@ class Trainer:
             self.checkpoints.save(manifest, self.learner.state())
             self.saved = manifest
 
+    def _publish(self) -> int:
+        version = self.publisher.publish(self.learner.network.plane)
+        if one_thread_only(self.learner.network.device):
+            self.publisher.wait_until_read()
+        return version
+
     def _take(self) -> Batch | None:
         self.groups.note(activity="waiting for groups")
         self._began = time.monotonic()
@@ -90,19 +101,24 @@ class Trainer:
         """Returns whether the batch made a step."""
         self.groups.note(activity="training")
         taken = time.monotonic()
-        gradient = self.learner.backward(batch.groups)
+        gradient = self.learner.backward(batch.groups, self.publisher.version)
         computed = time.monotonic()
         if not gradient.finite:
             log.warning("The gradient is not finite, so the weights stay as they are. Its prompts go out again.")
             self.groups.discard(batch, Rejected(Verdict.BAD_LOGPROBS, "the gradient of its batch was not finite"))
+            self._discarded += 1
+            if self._discarded == MOST_DISCARDED:
+                reason = f"the gradient was not finite {MOST_DISCARDED} times in a row. Lower train.learning_rate"
+                self.groups.end(Ending("failed", reason, evaluate=False))
             return False
+        self._discarded = 0
         # The last version was being encoded beside the backward pass, which only reads the weights.
         self.publisher.wait_until_read()
         self.consistent = False
         self.learner.update(gradient)
         self.groups.settle(batch)
         self.step += 1
-        version = self.publisher.publish(self.learner.network.plane)
+        version = self._publish()
         seconds = {"wait": taken - self._began, "backward": computed - taken, "update": time.monotonic() - computed}
         metrics = _metrics(self.step, version, batch, gradient, seconds)
         self.history.record_step(metrics, batch.groups)
@@ -157,6 +173,7 @@ def _metrics(step: int, version: int, batch: Batch, gradient: Gradient, seconds:
         length=tally.tokens / tally.samples,
         truncated=tally.truncated / tally.samples,
         staleness=batch.staleness,
+        tokens_per_second=round(tally.tokens / sum(seconds.values()), 1),
         seconds={phase: round(value, 4) for phase, value in seconds.items()},
         prompt_ids=[group.prompt_id for group in batch.groups],
         **asdict(gradient),

@@ -14,6 +14,7 @@ class Example:
     prompt: list[int]
     sample: Sample
     advantage: float
+    version: int
 
 
 def pack(groups: Sequence[Group], budget: int) -> list[list[Example]]:
@@ -33,7 +34,7 @@ def pack(groups: Sequence[Group], budget: int) -> list[list[Example]]:
             if piece and size + len(sample.tokens) > budget:
                 pieces.append((size, piece))
                 piece, size = [], len(group.prompt_tokens)
-            piece.append(Example(group.prompt_tokens, sample, advantage))
+            piece.append(Example(group.prompt_tokens, sample, advantage, group.first_version))
             size += len(sample.tokens)
         if piece:
             pieces.append((size, piece))

@@ -13,7 +13,7 @@ import numpy as np
 import orjson
 
 from russet.errors import brief
-from russet.weights.planes import Bits, Mismatch, Shapes, check_labels, labels
+from russet.weights.planes import Bits, Digest, Mismatch, Shapes, Source, check_labels, labels
 
 CODEC = "raw"
 _LARGEST_HEADER = 100_000_000
@@ -32,6 +32,15 @@ def write_anchor(file: BinaryIO, shapes: Shapes, tensors: Iterable[Bits], digest
     file.write(struct.pack("<Q", len(encoded)) + encoded)
     for bits in tensors:
         file.write(np.ascontiguousarray(bits).data)
+
+
+def write_source(file: BinaryIO, source: Source) -> None:
+    """Reads the tensors twice, so as to hold only one at a time."""
+    shapes, digest = {}, Digest()
+    for name, bits in source():
+        shapes[name] = bits.shape
+        digest.add(name, bits.shape, bits)
+    write_anchor(file, shapes, (bits for _, bits in source()), digest.hex())
 
 
 def open_anchor(path: Path) -> dict[str, Bits]:

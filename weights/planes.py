@@ -3,7 +3,7 @@
 numpy has no bfloat16, so a tensor of the bf16 plane is an array of uint16.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 Bits = NDArray[np.uint16]
 Shapes = Mapping[str, tuple[int, ...]]
+Source = Callable[[], Iterable[tuple[str, Bits]]]
+"""Yields a fresh copy of each tensor, in the order of their sorted names."""
 
 FORMAT = "1"
 PLANE = "bf16"

@@ -2,15 +2,16 @@
 
 import io
 import logging
+import math
 import os
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import IO
 
 from russet.errors import brief
 from russet.weights import chain
@@ -18,15 +19,14 @@ from russet.weights.anchors import write_anchor
 from russet.weights.chain import Link
 from russet.weights.config import WeightsSection
 from russet.weights.deltas import DeltaWriter
-from russet.weights.planes import Bits, Digest, digest_of
+from russet.weights.planes import Bits, Digest, Source, digest_of
 from russet.weights.stores import Store, StoreError
 
 log = logging.getLogger(__name__)
 
-Source = Callable[[], Iterable[tuple[str, Bits]]]
-"""Yields a fresh copy of each tensor, in the order of their sorted names."""
-
-REPAIR_INTERVAL = 10.0
+REPAIR_INTERVAL = (10.0, 600.0)
+"""Least seconds between anchors made on request. It doubles while requests keep coming."""
+LAST_TRIES = 3
 
 
 class Publisher:
@@ -53,7 +53,7 @@ class Publisher:
         self._encoder, self._uploader, self._anchorer = (ThreadPoolExecutor(1, "publisher") for _ in range(3))
         self._encoding: Future[None] | None = None
         self._anchoring = threading.Semaphore()
-        self._repaired = -REPAIR_INTERVAL
+        self._repaired, self._repair_interval = -math.inf, REPAIR_INTERVAL[0]
         self._lock = threading.Lock()
         self._hurry = threading.Event()
         self._broken = False
@@ -74,15 +74,12 @@ class Publisher:
 
     def repair(self) -> None:
         """Store an anchor of the newest version, for a worker whose route is broken."""
-        if self._head is not None and time.monotonic() - self._repaired > REPAIR_INTERVAL:
+        since, (shortest, longest) = time.monotonic() - self._repaired, REPAIR_INTERVAL
+        if self._head is not None and since > self._repair_interval:
+            self._repair_interval = shortest if since > 2 * longest else min(2 * self._repair_interval, longest)
             self._repaired = time.monotonic()
             with suppress(RuntimeError):  # Already closed.
                 self._submit(self._encoder, self._add_anchor)
-
-    def write_latest(self, file: BinaryIO) -> None:
-        """Write the newest version as an anchor. Not for use while `publish` is reading."""
-        shapes = {name: bits.shape for name, bits in self._tensors.items()}
-        write_anchor(file, shapes, self._tensors.values(), self._digest)
 
     def close(self) -> bool:
         """Finish the uploads, without waiting out a failing store. Returns whether all went well."""
@@ -127,7 +124,8 @@ class Publisher:
 
     def _spool_anchor(self) -> tuple[Link, IO[bytes]]:
         file = tempfile.TemporaryFile(dir=self._scratch)  # noqa: SIM115 (the upload closes it)
-        self.write_latest(file)
+        shapes = {name: bits.shape for name, bits in self._tensors.items()}
+        write_anchor(file, shapes, self._tensors.values(), self._digest)
         file.flush()
         return Link(version=self._encoded, digest=self._digest, bytes=file.tell()), file
 
@@ -146,14 +144,15 @@ class Publisher:
                 self._store.delete(each.key)
 
     def _put(self, key: str, source: IO[bytes]) -> None:
-        deadline, pause = time.monotonic() + self._patience, 1.0
+        deadline, pause, last_tries = time.monotonic() + self._patience, 1.0, LAST_TRIES
         while True:
             try:
                 # boto3 closes what it is given, so each try gets its own handle.
                 with _reopened(source) as handle:
                     return self._store.put(key, handle)
             except StoreError as error:
-                if self._hurry.is_set() or time.monotonic() > deadline:
+                last_tries -= self._hurry.is_set()
+                if not last_tries or time.monotonic() > deadline:
                     raise
                 log.warning("%s Trying again in %.0f s.", error, pause)
                 self._hurry.wait(pause)

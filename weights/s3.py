@@ -41,6 +41,7 @@ class S3Store:
             self._client: Any = boto3.Session().client("s3", config=config, **client)
         except (ValueError, BotoCoreError) as error:
             raise UserError(f"Cannot set up the store: {brief(error)}. Check its endpoint and region.") from error
+        self._client.meta.events.register("needs-retry.s3", _pause_if_throttled)
 
     def __str__(self) -> str:
         return f"{self._client.meta.endpoint_url}/{self._bucket}/{self._prefix}"
@@ -79,6 +80,11 @@ class S3Store:
             code = error.response.get("Error", {}).get("Code") if isinstance(error, ClientError) else None
             cure = _CURES.get(code or "", "Check the endpoint, the bucket's name and the network")
             raise StoreError(f"Cannot {verb} the bucket {self._bucket}: {brief(error)}. {cure}.") from error
+
+
+def _pause_if_throttled(response: Any, attempts: int, **_: Any) -> float | None:
+    """R2 answers 429 to a second write of one key within a second, and botocore does not retry that status."""
+    return 1.1 if response and response[0].status_code == 429 and attempts < 6 else None
 
 
 def open_r2(bucket: str, prefix: str, environ: Mapping[str, str]) -> S3Store:

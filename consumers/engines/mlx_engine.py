@@ -53,6 +53,9 @@ class MlxEngine:
         mx.synchronize()
         self._bits[patch.name][slice(None) if patch.positions is None else patch.positions] = patch.values
 
+    def device_memory(self) -> int:
+        return int(mx.get_active_memory() + mx.get_cache_memory())
+
     def admit(self, prompts: Sequence[Sequence[int]], copies: Sequence[int], dice: Dice) -> Draw:
         with _decoding():
             computed = [self._prefill(prompt) for prompt in prompts]

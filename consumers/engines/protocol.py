@@ -33,6 +33,9 @@ class Engine(Weights, Protocol):
     groups_at_once: int
     """A sensible default for this device."""
 
+    def device_memory(self) -> int:
+        """Bytes held on an accelerator."""
+
     def admit(self, prompts: Sequence[Sequence[int]], copies: Sequence[int], dice: Dice) -> Draw:
         """Compute each prompt once, append `copies` rows for it, and draw the new rows' first tokens."""
 

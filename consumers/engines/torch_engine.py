@@ -1,7 +1,8 @@
 """The torch engine, for CUDA and CPUs."""
 
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from russet.consumers.engines.protocol import Dice, Draw
 from russet.consumers.engines.torch_cache import Cache, Prefill, Step
 from russet.errors import brief
-from russet.models.devices import best_device, compute_dtype, out_of_memory
+from russet.models.devices import best_device, compute_dtype, one_thread_only, out_of_memory
 from russet.models.network import Network, from_bits, to_bits
 from russet.weights.planes import Bits
 from russet.weights.updates import Patch
@@ -23,11 +24,13 @@ class TorchEngine:
             folder, vocabulary, device, getattr(torch, dtype) if dtype else compute_dtype(device)
         )
         self._cache = Cache(device)
+        self._turn = threading.Lock() if one_thread_only(device) else nullcontext()
         self.shapes = {name: tuple(parameter.shape) for name, parameter in self._network.parameters.items()}
         self.groups_at_once = 32 if device.type == "cuda" else 8
 
     def read(self, name: str) -> Bits:
-        return to_bits(self._network.parameters[name]).reshape(-1)
+        with self._turn:
+            return to_bits(self._network.parameters[name]).reshape(-1)
 
     def write(self, patch: Patch) -> None:
         flat = self._network.parameters[patch.name].detach().view(-1)
@@ -37,17 +40,23 @@ class TorchEngine:
         else:
             flat[torch.from_numpy(patch.positions).to(flat.device)] = values.to(flat.dtype)
 
+    def device_memory(self) -> int:
+        device = self._network.device
+        if device.type == "mps":
+            return int(torch.mps.driver_allocated_memory())
+        return torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
+
     def admit(self, prompts: Sequence[Sequence[int]], copies: Sequence[int], dice: Dice) -> Draw:
-        with _decoding():
+        with self._turn, _decoding():
             layout = Prefill(self._cache, prompts, copies)
             return self._draw(self._network.hidden(layout)[layout.last], dice)
 
     def step(self, tokens: Sequence[int], dice: Dice) -> Draw:
-        with _decoding():
+        with self._turn, _decoding():
             return self._draw(self._network.hidden(Step(self._cache, tokens)), dice)
 
     def keep(self, rows: Sequence[int]) -> None:
-        with _decoding():
+        with self._turn, _decoding():
             self._cache.keep(rows)
 
     def _draw(self, hidden: Tensor, dice: Dice) -> Draw:

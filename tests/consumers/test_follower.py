@@ -53,7 +53,7 @@ class Line:
     def write(self, patch):
         self.bits[slice(None) if patch.positions is None else patch.positions] = patch.values
 
-    def report(self, problem, needs_anchor):
+    def report(self, problem=None, needs_anchor=False):
         self.problems += [problem] if problem else []
         if needs_anchor:
             self.publisher.repair()

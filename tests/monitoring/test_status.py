@@ -25,7 +25,9 @@ def test_a_run_ends_with_both_scores_a_changed_answer_and_the_models_place():
         row | {"prompt_id": 0, "step": 9, "completion": "same"},
         row | {"prompt_id": 1, "step": 9, "completion": "goat", "outcome": "right", "reward": 1},
     ]
-    lines = closing_lines(Summary(run="r", state="finished", reason="done", eval=SCORES), samples, "runs/r/model")
+    lines = closing_lines(
+        Summary(run="r", state="finished", reason="done", eval=SCORES), samples, {"Model": "runs/r/model"}
+    )
     assert lines[-5:] == [
         "Held-out score: 0.250 at step 0 -> 1.000 at step 9 (partial: 3 prompts).",
         "Prompt: Which?",

@@ -2,7 +2,7 @@ import orjson
 
 from russet.producers import backlog as module
 from russet.producers.backlog import Backlog
-from russet.producers.enqueue import store_chunk
+from russet.producers.enqueue import Inbox
 from russet.queues.messages import Chunk
 from russet.weights.stores import FolderStore
 
@@ -24,16 +24,19 @@ def test_each_epoch_has_every_prompt_in_a_new_order_that_a_resume_repeats(tmp_pa
 def test_a_batch_counts_whole_and_once_even_across_a_restart(tmp_path):
     opening = Chunk(batch="b", index=0, prompts=[{"n": 0}, {"n": "line\nbreak"}])
     closing = Chunk(batch="b", index=1, prompts=[{"n": 2}], sizes=[2, 1])
-    store_chunk(Backlog(FolderStore(tmp_path)), opening)
+    Inbox(Backlog(FolderStore(tmp_path))).store(opening)
     for expected in ([], [0, "line\nbreak", 2]):
         backlog = Backlog(FolderStore(tmp_path))
         assert contents(backlog) == expected
-        assert store_chunk(backlog, closing).error is None
+        assert Inbox(backlog).store(closing).error is None
     assert contents(backlog) == [0, "line\nbreak", 2]
 
 
-def test_a_store_that_fails_enqueues_nothing_and_says_so(tmp_path):
+def test_a_store_that_fails_enqueues_nothing_even_when_a_resent_chunk_finds_it_mended(tmp_path):
     backlog = Backlog(FolderStore(tmp_path))
     (tmp_path / "backlog").write_text("in the way")
-    assert "Cannot write" in store_chunk(backlog, Chunk(batch="b", index=0, prompts=[{}], sizes=[1])).error
+    inbox, chunk = Inbox(backlog), Chunk(batch="b", index=0, prompts=[{}], sizes=[1])
+    assert "Nothing was enqueued" in (reply := inbox.store(chunk)).error
+    (tmp_path / "backlog").unlink()
+    assert inbox.store(chunk) == reply
     assert len(backlog) == 0

@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from russet.files import Journal
+from russet.monitoring.diagnosis import explain_drought
 from russet.producers.desk import Desk, Patience
-from russet.queues.batches import Tally
 from russet.queues.summary import Summary
 from tests.support.bench import Bench
 from tests.support.messages import group, sample
@@ -16,7 +16,15 @@ from tests.support.runs import until
 def desk(bench, folder, max_idle=0.05, timeout=100.0, open_ended=False):
     held_out = [({"id": number}, [1]) for number in range(2)]
     failures = Journal(folder / "failed.jsonl")
-    return Desk(bench.dispatcher, Summary(run="test"), held_out, Patience(max_idle, timeout), failures, open_ended)
+    return Desk(
+        bench.dispatcher,
+        Summary(run="test", activity="waiting for groups"),
+        held_out,
+        Patience(max_idle, timeout),
+        failures,
+        open_ended,
+        explain_drought,
+    )
 
 
 def test_a_run_without_workers_says_so(tmp_path):
@@ -28,15 +36,22 @@ def test_a_run_without_workers_says_so(tmp_path):
 
 @pytest.mark.parametrize(
     ("each", "cause"),
-    [(sample(reward=1.0), "solved"), (sample(), "too hard"), (sample(stop="length"), "Raise rollout.max_new_tokens")],
+    [(sample(reward=1.0), "solved"), (sample(), "too hard"), (sample(stop="length"), "raise rollout.max_new_tokens")],
 )
-def test_a_run_of_flat_groups_names_the_cause(tmp_path, each, cause):
-    bench, tally = Bench(), Tally()
-    tally.add(group([each, each]))
-    bench.dispatcher.drought.flat = tally
+def test_a_run_of_flat_groups_names_the_cause_until_its_workers_go(tmp_path, each, cause):
+    bench = Bench()
+    worker = bench.worker()
+    for _ in range(20):
+        bench.dispatcher.lately.accepted(group([each, each]))
     made = desk(bench, tmp_path)
     assert made.take() is None
     assert cause in made.ending.reason
+
+    worker.beat(leaving=True)
+    made = desk(bench, tmp_path)
+    bench.window.last_step = 100
+    assert made.take() is None
+    assert "there are no workers" in made.ending.reason
 
 
 def test_a_run_with_nothing_to_do_is_not_idle(tmp_path):

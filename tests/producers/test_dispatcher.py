@@ -277,3 +277,32 @@ def test_whatever_happens_every_prompt_settles_once_and_every_record_gets_one_re
     assert counts.trained + counts.flat + counts.failed == 60
     assert (len(bench.history), max(Counter(bench.history).values())) == (counts.trained, 1)
     assert len(bench.verdicts) == sent
+
+
+def test_a_worker_that_keeps_crashing_fails_no_prompt_while_a_sound_one_is_there():
+    bench = Bench(prompts=60, per_step=4)
+    crashing, sound = bench.worker("crashing", 4), bench.worker("sound", 4)
+    for turn in range(600):
+        bench.turn(1)
+        crashing.restart()
+        if sound.tasks and turn % 5 == 0:
+            sound.finish()
+        bench.step(crashing, sound)
+    assert sorted(bench.history) == list(range(60))
+
+
+def test_a_prompt_does_not_wait_for_a_worker_that_is_stuck_on_old_weights():
+    bench, stuck, fast = overtaken()
+    stuck.beat()
+    bench.turn()
+    fast.finish(0, failure="env_error")
+    bench.turn(6)
+    assert 0 in fast.prompts
+
+
+def test_groups_in_a_step_that_failed_get_receipts():
+    bench, worker = started()
+    worker.finish(), worker.finish()
+    bench.dispatcher.take()
+    bench.dispatcher.end_training()
+    assert (bench.verdicts, bench.ledger.counts().waiting) == (["superseded"] * 2, 100)

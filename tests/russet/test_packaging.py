@@ -14,7 +14,12 @@ def test_a_wheel_built_from_the_sdist_has_every_module_under_one_name(tmp_path):
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     package = ROOT / "russet"
     folders = [package, *(path for path in package.iterdir() if path.is_symlink())]
-    found = (path for folder in folders for pattern in ("*.py", "*.toml", "*.typed") for path in folder.rglob(pattern))
+    found = (
+        path
+        for folder in folders
+        for pattern in ("*.py", "*.toml", "*.typed", "*.html")
+        for path in folder.rglob(pattern)
+    )
     assert packed == {path.relative_to(ROOT).as_posix() for path in found}
 
 

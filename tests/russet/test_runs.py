@@ -81,7 +81,8 @@ def test_three_terminals_with_an_mlx_and_a_torch_worker(run):
 
 
 def test_ctrl_c_checkpoints_and_leaves_no_process_and_the_run_resumes(run):
-    run.train(data__path=run.prompts(50), data__epochs=1000, train__checkpoint_every=0)
+    run.train(piped=True, data__path=run.prompts(50), data__epochs=1000, train__checkpoint_every=0)
+    run.trainer.stdout.close()  # As `| tee` is, by the same Ctrl-C.
     run.wait_for(lambda summary: summary.steps >= 3)
     children = psutil.Process(run.trainer.pid).children(recursive=True)
     assert any("redis" in child.name() for child in children)

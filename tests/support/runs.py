@@ -61,10 +61,12 @@ class Run:
     def prompts(self, count, name="prompts.jsonl", seed=0):
         return write_rows(self.root / name, prompts(count, seed))
 
-    def train(self, *flags, **settings):
+    def train(self, *flags, piped=False, **settings):
         """Start `russet train`. A setting's key has __ for its dot."""
         sets = [f"--set={key.replace('__', '.')}={value}" for key, value in settings.items()]
-        self.trainer = self.start([BIN / "russet", "train", self.recipe, "--dir", self.dir, *flags, *sets], self.env)
+        self.trainer = self.start(
+            [BIN / "russet", "train", self.recipe, "--dir", self.dir, *flags, *sets], self.env, piped
+        )
         return self.trainer
 
     def worker_env(self):
@@ -77,10 +79,12 @@ class Run:
         env = os.environ | self.worker_env() | {"RUSSET_NAME": name, "RUSSET_ENGINE": engine} | variables
         return self.start([BIN / "rq", "worker"], env)
 
-    def start(self, command, env):
+    def start(self, command, env, piped=False):
         log = self.root / f"process-{len(self._started)}.log"
         with log.open("wb") as file:
-            process = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file, env=env, cwd=self.root)
+            process = subprocess.Popen(
+                list(map(str, command)), stdout=subprocess.PIPE if piped else file, stderr=file, env=env, cwd=self.root
+            )
         self._started.append((process, log))
         return process
 

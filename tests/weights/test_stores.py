@@ -48,9 +48,9 @@ def test_an_anchor_reaches_a_server_as_strict_as_r2_before_the_head_moves(s3_ser
         secrets = ("account", s3_server["AWS_ACCESS_KEY_ID"], s3_server["AWS_SECRET_ACCESS_KEY"], BUCKET)
         environ = dict(zip(R2_VARIABLES, secrets, strict=True)) | {"R2_ENDPOINT_URL": endpoint}
         store = open_store(default_location(environ), run_id, environ)
-        publisher = Publisher(store, WeightsSection(), tmp_path, 60, announce, events.append)
+        publisher = Publisher(store, WeightsSection(), tmp_path, 0, announce, events.append)
         publisher.publish(lambda: [("w", bits)])
-        until(lambda: links)
+        until(lambda: links or len(events) > 3)
         assert publisher.close()
         download(store.url(links[0].key), tmp_path / "anchor")
     assert events == ["throttled", "throttled", "completed", "head"]

@@ -1,0 +1,97 @@
+"""Why a run is not learning, or not as fast as it could. One pure function, shared by every view."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from russet.queues.summary import Summary
+from russet.queues.verdicts import MEANINGS, Verdict
+
+Kind = Literal[
+    "no_workers", "worker_trouble", "drops", "cut_off", "too_hard", "too_easy", "mismatch", "too_few_workers",
+    "narrow_window", "too_many_workers",
+]  # fmt: skip
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+FEWEST_GROUPS = 16
+FEWEST_SECONDS = 60.0
+NEARLY_ALL = 0.9
+DROP_SHARE = 0.25
+MISMATCH = 0.15
+"""Nats a token at equal weights. Rounding to bfloat16 alone gives a few hundredths."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    cause: str
+    cure: str
+
+    def __str__(self) -> str:
+        return f"{self.cause[0].upper()}{self.cause[1:]}. {self.cure}."
+
+
+def diagnose(summary: Summary) -> list[Finding]:
+    """What is wrong, the most pressing first."""
+    return [*_fleet(summary), *_groups(summary), *_balance(summary)]
+
+
+def explain_drought(summary: Summary) -> str:
+    """Why no usable group is coming, as a clause and its cure."""
+    for finding in diagnose(summary):
+        if finding.kind in ("no_workers", "worker_trouble", "drops", "cut_off", "too_hard", "too_easy"):
+            return f"{finding.cause}. {finding.cure}"
+    return "the workers have finished too few groups. Raise train.max_idle, or lower rollout.max_new_tokens"
+
+
+def _fleet(summary: Summary) -> Iterator[Finding]:
+    if summary.state != "running" or summary.activity not in ("waiting for groups", "evaluating"):
+        return
+    present = [worker for worker in summary.workers if worker.present]
+    troubled = [worker for worker in present or summary.workers if worker.problem]
+    if troubled and len(troubled) >= len(present):
+        cause = f"worker {troubled[0].id} cannot work: {(troubled[0].problem or '').rstrip('.')}"
+        yield Finding("worker_trouble", cause, "Its log has more")
+    elif not present and summary.prompts.waiting:
+        yield Finding("no_workers", "there are no workers", "Start `rq worker` with the variables in worker.env")
+
+
+def _groups(summary: Summary) -> Iterator[Finding]:
+    recent, drops = summary.recent, sum(summary.recent.dropped.values())
+    # A run that has trained on nothing needs explaining, however few groups it had.
+    fewest = FEWEST_GROUPS if summary.prompts.trained or summary.prompts.waiting + summary.prompts.in_flight else 1
+    if drops + recent.groups >= fewest and drops >= DROP_SHARE * (drops + recent.groups):
+        reason = max(recent.dropped, key=recent.dropped.__getitem__)
+        cause = f"{drops} of the last {drops + recent.groups} groups were dropped, most as {reason}"
+        yield Finding("drops", cause, MEANINGS[Verdict(reason)].rstrip("."))
+    if recent.groups >= fewest and recent.flat >= NEARLY_ALL * recent.groups:
+        seen = f"{recent.flat} of the last {recent.groups} groups were flat, at a reward of {recent.flat_reward:.2f}"
+        if recent.flat_reward >= 0.5:
+            cure = "Point data.path at harder prompts, or set train.target_reward to stop sooner"
+            yield Finding("too_easy", f"the task is solved or too easy: {seen}", cure)
+        else:
+            cure = "Point data.path at easier prompts, raise rollout.group_size, or set env.shaping"
+            yield Finding("too_hard", f"the task is too hard: {seen}", cure)
+    if recent.groups >= fewest and recent.cut_off > 0.5:
+        cause = f"{recent.cut_off:.0%} of recent samples were cut at the length limit and earned nothing"
+        yield Finding("cut_off", cause, "If they need more room, raise rollout.max_new_tokens")
+    if recent.mismatch is not None and recent.mismatch > MISMATCH:
+        cause = f"the engines disagree with the trainer by {recent.mismatch:.2f} nats a token at the same weights"
+        yield Finding(
+            "mismatch", cause, "Match the workers' library versions to the trainer's, or change RUSSET_ENGINE"
+        )
+
+
+def _balance(summary: Summary) -> Iterator[Finding]:
+    recent = summary.recent
+    if recent.seconds < FEWEST_SECONDS:
+        return
+    waits = f"the trainer waits {recent.trainer_waiting:.0%} of the time"
+    idle = f"workers are idle {recent.workers_idle:.0%} of the time"
+    if recent.trainer_waiting > 0.5 and recent.workers_idle > 0.5:
+        yield Finding("narrow_window", f"{waits} and {idle}", "Raise train.max_staleness or train.groups_per_step")
+    elif recent.trainer_waiting > 0.5:
+        yield Finding("too_few_workers", f"there are too few workers: {waits}", "Start more, or raise RUSSET_GROUPS")
+    elif recent.workers_idle > 0.5 and sum(worker.groups > 0 for worker in summary.workers) > 1:
+        cure = "Raise train.groups_per_step or train.max_staleness, or let some go"
+        yield Finding("too_many_workers", f"there are too many workers: {idle}", cure)

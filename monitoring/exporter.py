@@ -1,0 +1,175 @@
+"""Summaries as Prometheus metrics. The trainer and `russet metrics` serve the same ones."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, get_args
+
+from prometheus_client import CollectorRegistry, Metric, start_http_server
+from prometheus_client.samples import Sample
+
+from russet.errors import UserError, brief
+from russet.monitoring.diagnosis import KINDS, diagnose
+from russet.queues.client_port import Snapshot
+from russet.queues.messages import State
+from russet.queues.summary import Summary, WorkerSummary
+from russet.queues.verdicts import Verdict
+
+TRAINER_ADDRESS = "127.0.0.1:9477"
+EXPORTER_ADDRESS = "127.0.0.1:9478"
+WORKER_EXPIRY = 300.0
+"""Seconds after which a departed worker's series go. Its work stays in the run's totals."""
+MOST_WORKERS = 1000
+LONGEST_NAME = 80
+
+HELP = {
+    "redis_up": "Whether Redis answered this scrape.",
+    "redis_memory_used_bytes": "Memory that Redis uses.",
+    "redis_memory_limit_bytes": "Redis's maxmemory, or else its machine's memory.",
+    "run_state": "1 for the run's state, and 0 for the others.",
+    "finding": "1 while the diagnosis has this finding.",
+    "step": "Steps taken. A resume takes it back to the checkpoint.",
+    "target_steps": "The step at which the run finishes.",
+    "version": "The newest published version.",
+    "prompts": "Prompts in each state. They add up to all that was enqueued.",
+    "groups_total": "Groups returned, by receipt.",
+    "withdrawn_prompts_total": "Prompts taken back from workers before their groups were finished.",
+    "tokens_total": "Tokens sampled.",
+    "trainer_seconds_total": "The trainer's time, by phase.",
+    "step_duration_seconds": "The last step's time, by phase.",
+    "reward": "Mean reward in the last step, flat groups included.",
+    "held_out_score": "Mean reward in the last evaluation.",
+    "outcome_ratio": "Share of the last step's samples with each outcome.",
+    "flat_ratio": "Share of the last step's groups that were flat.",
+    "entropy_nats": "Entropy of the last step's tokens.",
+    "sample_length_tokens": "Mean length of the last step's samples.",
+    "truncated_ratio": "Share of the last step's samples that were cut at the limit.",
+    "masked_ratio": "Share of the last step's tokens that the loss masked.",
+    "mismatch_nats": "Mean distance between workers' and the trainer's log-probabilities: at any weights, or the same.",
+    "gradient_norm": "The last step's gradient norm, before clipping.",
+    "staleness_steps": "Mean age of the last step's groups.",
+    "object_size_bytes": "Size of the newest anchor and the newest delta.",
+    "workers": "Workers present.",
+    "worker_info": "A worker's name and engine.",
+    "worker_groups_total": "Groups that a worker returned, by receipt.",
+    "worker_tokens_total": "Tokens that a worker sampled.",
+    "worker_leases": "Prompts that a worker holds.",
+    "worker_lag_versions": "How far a worker's weights are behind the newest.",
+    "worker_memory_bytes": "Memory that a worker uses.",
+    "worker_update_delay_seconds": "From the publishing of a worker's version until it reported holding it.",
+}
+
+_STEP_GAUGES = {
+    "reward": "reward",
+    "flat_ratio": "flat_share",
+    "entropy_nats": "entropy",
+    "sample_length_tokens": "length",
+    "truncated_ratio": "truncated",
+    "masked_ratio": "masked_share",
+    "gradient_norm": "grad_norm",
+    "staleness_steps": "staleness",
+}
+
+Point = tuple[str, dict[str, str], float | None]
+"""A metric, its labels and its value. One without a value is left out."""
+
+
+def families(snapshot: Snapshot, now: float) -> list[Metric]:
+    """`now` is the time of day, in seconds."""
+    found: dict[str, Metric] = {}
+    memory: list[Point] = [
+        ("redis_up", {}, snapshot.reachable),
+        ("redis_memory_used_bytes", {}, snapshot.memory_used),
+        ("redis_memory_limit_bytes", {}, snapshot.memory_limit),
+    ]
+    runs = (({"run": summary.run}, _run_points(summary, now)) for summary in snapshot.summaries)
+    for shared, points in [({}, iter(memory)), *runs]:
+        for name, labels, value in points:
+            if value is None:
+                continue
+            if name not in found:
+                kind = "counter" if name.endswith("_total") else "gauge"
+                found[name] = Metric(f"russet_{name.removesuffix('_total')}", HELP[name], kind)
+            found[name].samples.append(Sample(f"russet_{name}", shared | labels, value))
+    return list(found.values())
+
+
+def _run_points(summary: Summary, now: float) -> Iterator[Point]:
+    yield from _each("run_state", "state", ((state, summary.state == state) for state in get_args(State)))
+    findings = {finding.kind for finding in diagnose(summary)}
+    yield from _each("finding", "kind", ((kind, kind in findings) for kind in KINDS))
+    yield from _each("prompts", "state", summary.prompts.model_dump(exclude={"enqueued"}).items())
+    receipts = {"trained": summary.work.trained, "flat": summary.work.flat} | summary.dropped
+    yield from _each("groups_total", "receipt", receipts.items())
+    yield from _each("trainer_seconds_total", "phase", summary.work.seconds.items())
+    yield from _each("object_size_bytes", "kind", {each.kind: each.bytes for each in summary.versions}.items())
+    yield "step", {}, summary.steps
+    yield "target_steps", {}, summary.target_steps
+    yield "version", {}, summary.version
+    yield "withdrawn_prompts_total", {}, summary.work.withdrawn
+    yield "tokens_total", {}, summary.work.tokens
+    yield "workers", {}, sum(worker.present for worker in summary.workers)
+    yield "held_out_score", {}, summary.eval[-1].score if summary.eval else None
+    if step := summary.last_step:
+        yield from ((name, {}, getattr(step, field)) for name, field in _STEP_GAUGES.items())
+        yield from _each("step_duration_seconds", "phase", step.seconds.items())
+        yield from _each("outcome_ratio", "outcome", step.outcomes.items())
+        yield from _each("mismatch_nats", "weights", [("any", step.mismatch), ("same", summary.recent.mismatch)])
+    shown = [worker for worker in summary.workers if worker.present or now - worker.seen_at < WORKER_EXPIRY]
+    for worker in shown[:MOST_WORKERS]:
+        yield from _worker_points(worker, summary.version)
+
+
+def _worker_points(worker: WorkerSummary, head: int) -> Iterator[Point]:
+    who = {"worker": worker.id}
+    yield "worker_info", who | {"name": worker.name[:LONGEST_NAME], "engine": worker.engine}, 1
+    yield "worker_tokens_total", who, worker.tokens
+    # Zeros too: a counter that first appears at 1 shows no rate for that first group.
+    for receipt in _RECEIPTS:
+        yield "worker_groups_total", {"worker": worker.id, "receipt": receipt}, worker.receipts.get(receipt, 0)
+    if worker.present:
+        yield "worker_leases", who, worker.leases
+        yield "worker_lag_versions", who, None if worker.version is None else max(0, head - worker.version)
+        yield "worker_memory_bytes", who, worker.memory
+        yield "worker_update_delay_seconds", who, worker.update_delay
+
+
+_RECEIPTS = [verdict.value for verdict in Verdict]
+
+
+def _each(name: str, label: str, values: Iterable[tuple[Any, float | None]]) -> Iterator[Point]:
+    return ((name, {label: key}, value) for key, value in values)
+
+
+class _Collector:
+    def __init__(self, take: Callable[[], Snapshot]) -> None:
+        self._take = take
+
+    def collect(self) -> Sequence[Metric]:
+        return families(self._take(), time.time())
+
+
+@contextmanager
+def serving(take: Callable[[], Snapshot], address: str, or_any_port: bool = False) -> Iterator[str]:
+    """Serve /metrics at HOST:PORT, and yield its URL."""
+    host, port = split_address(address)
+    registry, collector = CollectorRegistry(), _Collector(take)
+    registry.register(collector)  # type: ignore[arg-type, unused-ignore]
+    try:
+        server, _ = start_http_server(port, host, registry)
+    except OSError as error:
+        if not or_any_port:
+            raise UserError(f"Cannot serve metrics at {address}: {brief(error)}. Choose another address.") from error
+        server, _ = start_http_server(0, host, registry)
+    try:
+        yield f"http://{f'[{host}]' if ':' in host else host}:{server.server_port}/metrics"
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not (port.isascii() and port.isdigit() and int(port) < 65536):
+        raise UserError(f"{address} is not an address to listen at. Write it as HOST:PORT, such as {TRAINER_ADDRESS}.")
+    return host.strip("[]") or "127.0.0.1", int(port)

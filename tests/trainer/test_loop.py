@@ -1,0 +1,50 @@
+import math
+
+import torch
+
+from russet.models.network import Network
+from russet.queues.batches import Batch, Tally
+from russet.trainer.checkpoints import Checkpoints, Manifest
+from russet.trainer.config import EvalSection, TrainSection
+from russet.trainer.history import History
+from russet.trainer.learner import Learner
+from russet.trainer.loop import Trainer
+from russet.weights.config import WeightsSection
+from russet.weights.publisher import Publisher
+from russet.weights.stores import FolderStore
+from tests.support.messages import group, sample
+
+
+class Endless:
+    """A ledger that always has another batch."""
+
+    ending, held_out = None, 0
+
+    def __init__(self):
+        self.discarded = []
+
+    def take(self):
+        return None if self.ending else Batch([group([sample(reward=1.0), sample([4])])], 0.0, Tally())
+
+    def discard(self, batch, rejected):
+        self.discarded.append(rejected.verdict)
+
+    def end(self, ending):
+        self.ending = ending
+
+    def note(self, **fields):
+        pass
+
+
+def test_a_gradient_that_is_never_finite_publishes_nothing_and_ends_the_run(tiny, tmp_path):
+    network, groups, heads = Network.pretrained(tiny("llama"), 13, torch.device("cpu")), Endless(), []
+    learner = Learner(network, TrainSection(), 1.0, 4)
+    network.parameters["model.norm.weight"].register_hook(lambda grad: grad * math.nan)
+    store = FolderStore(tmp_path / "store")
+    publisher = Publisher(store, WeightsSection(), tmp_path, 5, lambda head, _: heads.append(head), heads.append)
+    parts = (learner, groups, publisher, Checkpoints(tmp_path), History(tmp_path, str, 0))
+    trainer = Trainer(*parts, TrainSection(), EvalSection(), Manifest(), print)
+    trainer.run()
+    publisher.close()
+    assert (heads, trainer.step, groups.discarded) == ([0], 0, ["bad_logprobs"] * 3)
+    assert groups.ending.state == "failed"
