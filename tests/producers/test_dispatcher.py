@@ -296,6 +296,8 @@ def test_a_prompt_does_not_wait_for_a_worker_that_is_stuck_on_old_weights():
     stuck.beat()
     bench.turn()
     fast.finish(0, failure="env_error")
+    while fast.tasks:
+        fast.finish(flat=True)
     bench.turn(6)
     assert 0 in fast.prompts
 

@@ -5,6 +5,9 @@ import re
 import orjson
 import pytest
 
+from russet.monitoring.alerts import ALERTS
+from russet.monitoring.diagnosis import KINDS
+from russet.monitoring.exporter import HELP
 from russet.queues.verdicts import MEANINGS, Verdict
 from russet.recipe import KEYS
 from tests.support.runs import ROOT
@@ -27,6 +30,13 @@ def test_every_recipe_key_is_listed_with_its_default():
 def test_every_verdict_is_explained():
     text = (ROOT / "docs" / "workers.md").read_text()
     assert [verdict for verdict in Verdict if f"| `{verdict}` | {MEANINGS[verdict]} |" not in text] == []
+
+
+def test_every_metric_finding_and_alert_is_listed():
+    text = (ROOT / "docs" / "monitoring.md").read_text()
+    wanted = [f"| `{name}` | {meaning} |" for name, meaning in HELP.items()]
+    wanted += [f"`{name}`" for name in (*KINDS, *(alert.name for alert in ALERTS))]
+    assert [each for each in wanted if each not in text] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -8,10 +8,8 @@ import psutil
 from russet.queues.connection import TIMEOUT
 from russet.trainer.checkpoints import Checkpoints
 from tests.support.relay import Relay
-from tests.support.runs import ROOT, running, until
+from tests.support.runs import FAULTY, running, until
 from tests.support.tiny import prompts, write_rows
-
-FAULTY = {"RQ_WORKER_CLASS": "tests.support.faulty.Worker", "PYTHONPATH": str(ROOT)}
 
 
 def settled_once(run, summary, count):

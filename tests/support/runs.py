@@ -16,6 +16,7 @@ from tests.support.tiny import prompts, write_rows
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
+FAULTY = {"RQ_WORKER_CLASS": "tests.support.faulty.Worker", "PYTHONPATH": str(ROOT)}
 RECIPE = """
 [model]
 name = "{model}"

@@ -1,0 +1,60 @@
+import pytest
+
+from russet.errors import UserError
+from russet.monitoring.exporter import MOST_WORKERS, WORKER_EXPIRY, families, serving
+from russet.queues.client_port import Snapshot, snapshot
+from russet.queues.connection import connect
+from russet.queues.keys import Keys
+from russet.queues.run_port import Outgoing, RunPort
+from russet.queues.summary import Summary, Work, WorkerSummary
+from russet.redis_server import free_port
+
+
+def samples(taken, name, now=0.0):
+    return [sample for family in families(taken, now) for sample in family.samples if sample.name == f"russet_{name}"]
+
+
+def test_a_departed_workers_series_expire_and_its_work_stays_in_the_totals():
+    workers = [
+        WorkerSummary(id="here", name="n", present=True),
+        WorkerSummary(id="gone", name="n", tokens=7, seen_at=50),
+    ]
+    taken = Snapshot([Summary(run="r", workers=workers, work=Work(tokens=7))])
+    for now, expected in ((49 + WORKER_EXPIRY, ["here", "gone"]), (51 + WORKER_EXPIRY, ["here"])):
+        assert [sample.labels["worker"] for sample in samples(taken, "worker_tokens_total", now)] == expected
+        assert [sample.value for sample in samples(taken, "tokens_total", now)] == [7]
+
+
+def test_labels_are_bounded_in_number_and_length():
+    workers = [WorkerSummary(id=str(number), name="n" * 200, present=True) for number in range(MOST_WORKERS + 5)]
+    taken = Snapshot([Summary(run="r", workers=workers)])
+    assert [len(sample.labels["name"]) for sample in samples(taken, "worker_info")] == [80] * MOST_WORKERS
+    assert samples(taken, "workers")[0].value == MOST_WORKERS + 5
+
+
+def test_a_dead_trainers_counters_are_still_served_from_redis(redis_url, run_id):
+    client = connect(redis_url)
+    port = RunPort(client, run_id, 1)
+    port.claim()
+    port.send(Outgoing(summary=Summary(run=run_id, work=Work(tokens=9))))
+    client.delete(Keys(run_id).alive)
+    taken = snapshot(client)
+    states = [each.labels for each in samples(taken, "run_state") if each.value and each.labels["run"] == run_id]
+    assert states == [{"run": run_id, "state": "interrupted"}]
+    assert [sample.value for sample in samples(snapshot(client, run=run_id), "tokens_total")] == [9]
+
+
+def test_a_scrape_says_when_redis_is_down():
+    assert [sample.value for sample in samples(snapshot(connect(f"redis://127.0.0.1:{free_port()}")), "redis_up")] == [
+        0
+    ]
+
+
+def test_a_taken_port_is_an_error_only_if_it_was_asked_for():
+    with serving(lambda: Snapshot([]), "127.0.0.1:0") as url:
+        address = url.split("/")[2]
+        with serving(lambda: Snapshot([]), address, or_any_port=True) as other:
+            assert other != url
+        for bad, message in ((address, "Cannot serve metrics"), ("localhost", "HOST:PORT")):
+            with pytest.raises(UserError, match=message), serving(lambda: Snapshot([]), bad):
+                pass
