@@ -102,7 +102,7 @@ class Consumer:
                     link.report(memory=max(psutil.Process().memory_info().rss, engine.device_memory()))
                 if time.monotonic() - self._reported > REPORT_INTERVAL:
                     self._log_receipts()
-        link.report(version=None, slots=0)
+        link.report(slots=0)
 
     def _log_receipts(self) -> None:
         self._reported = time.monotonic()

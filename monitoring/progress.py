@@ -15,7 +15,7 @@ from rich.text import Text
 
 from russet.monitoring.diagnosis import diagnose
 from russet.monitoring.status import advice, score_text
-from russet.monitoring.terminal import duration
+from russet.monitoring.terminal import duration, wrapped
 from russet.queues.summary import Score, StepMetrics, Summary
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ class Progress:
         top = Table.grid(padding=(0, 2))
         bar = ProgressBar(summary.target_steps, summary.steps, width=24)
         top.add_row(Text(f"step {summary.steps}/{summary.target_steps}", "bold"), bar, Text(activity))
-        return Group(top, Text(self._figures(summary)), *(Text(line, "yellow") for line in advice(summary)))
+        return Group(top, wrapped(self._figures(summary)), *(wrapped(line, "yellow") for line in advice(summary)))
 
     def _figures(self, summary: Summary) -> str:
         now, figures = time.monotonic(), []

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from russet.monitoring.diagnosis import diagnose
-from russet.monitoring.terminal import plain
+from russet.monitoring.terminal import plain, wrapped
 from russet.queues.summary import Score, Summary, WorkerSummary
 from russet.queues.verdicts import DROPS, MEANINGS
 
@@ -47,8 +47,8 @@ def worker_state(worker: WorkerSummary) -> str:
 
 
 def status_view(summary: Summary) -> RenderableType:
-    parts: list[RenderableType] = [Text(headline(summary), "bold"), *map(Text, account(summary))]
-    parts += [Text(line, "yellow") for line in advice(summary)]
+    parts: list[RenderableType] = [wrapped(headline(summary), "bold"), *map(wrapped, account(summary))]
+    parts += [wrapped(line, "yellow") for line in advice(summary)]
     if summary.workers:
         table = Table("Worker", "Engine", "Version", "Groups", "Dropped", "Tokens", "State", box=None, pad_edge=False)
         for worker in summary.workers:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any, TextIO, cast
 
 from rich.console import Console
+from rich.text import Text
 
 
 class _Expendable:
@@ -47,6 +48,11 @@ def plain(text: str, longest: int = 2000) -> str:
     """One line, with control characters spelt out."""
     shown = "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text[:longest])
     return shown + ("..." if len(text) > longest else "")
+
+
+def wrapped(line: str, style: str = "") -> Text:
+    """A live display crops any other line at the terminal's edge."""
+    return Text(line, style, no_wrap=False, overflow="fold")
 
 
 def duration(seconds: float) -> str:

@@ -247,7 +247,8 @@ def main() -> None:
     logger.propagate = False
     # On a terminal, notices share the live display's console so that they scroll above it.
     logger.addHandler(Notices(out if out.is_terminal and err.is_terminal else err))
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if err.is_terminal else "1")
+    if not err.is_terminal:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(prog_name="russet")
     except (UserError, RedisError) as error:
