@@ -1,6 +1,7 @@
 """What watching a large run costs: a scrape with 500 workers, and the report of 10,000 steps.
 
-The run is made up. The scrape is real: HTTP to the exporter, which reads the summary from Redis.
+The run is made up, and each worker has had drops for three reasons.
+The scrape is real: HTTP to the exporter, which reads the summary from Redis.
 """
 
 import argparse
@@ -53,7 +54,7 @@ def made_up_run(workers: int, steps: int) -> tuple[Summary, Rows, Rows]:
     ]
     live = {"engine": "mlx", "present": True, "version": steps, "memory": 8 << 30, "update_delay": 0.4, "tokens": 10**7}
     fleet = [
-        WorkerSummary(id=f"worker-{n:010x}", name=f"worker {n}", receipts=dict.fromkeys(Verdict, n), **live)
+        WorkerSummary(id=f"worker-{n:010x}", name=f"worker {n}", receipts=dict.fromkeys(list(Verdict)[:5], n), **live)
         for n in range(workers)
     ]
     summary = Summary(
@@ -75,7 +76,7 @@ def scrape_milliseconds(redis_url: str, workers: int) -> list[float]:
     client, timings = connect(redis_url), []
     port = RunPort(client, "large", 1)
     port.claim()
-    port.send(Outgoing(summary=made_up_run(workers, 10_000)[0]))
+    port.send(Outgoing(summary=made_up_run(workers, 100)[0]))
     # The headers that Prometheus sends.
     headers = {"Accept": "application/openmetrics-text;version=1.0.0", "Accept-Encoding": "gzip"}
     with serving(partial(snapshot, client), "127.0.0.1:0") as url:

@@ -3,9 +3,10 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, get_args
 
-from prometheus_client import CollectorRegistry, Metric, start_http_server
+from prometheus_client import CollectorRegistry, Metric, make_wsgi_app, start_http_server
 from prometheus_client.samples import Sample
 
 from russet.errors import UserError, brief
@@ -13,7 +14,6 @@ from russet.monitoring.diagnosis import KINDS, diagnose
 from russet.queues.client_port import Snapshot
 from russet.queues.messages import State
 from russet.queues.summary import Summary, WorkerSummary
-from russet.queues.verdicts import Verdict
 
 TRAINER_ADDRESS = "127.0.0.1:9477"
 EXPORTER_ADDRESS = "127.0.0.1:9478"
@@ -51,7 +51,8 @@ HELP = {
     "object_size_bytes": "Size of the newest anchor and the newest delta.",
     "workers": "Workers present.",
     "worker_info": "A worker's name and engine.",
-    "worker_groups_total": "Groups that a worker returned, by receipt.",
+    "worker_groups_total": "Groups that a worker returned, by result: trained, flat or dropped.",
+    "worker_dropped_groups_total": "A worker's dropped groups, for each reason that it has met.",
     "worker_tokens_total": "Tokens that a worker sampled.",
     "worker_leases": "Prompts that a worker holds.",
     "worker_lag_versions": "How far a worker's weights are behind the newest.",
@@ -124,9 +125,13 @@ def _worker_points(worker: WorkerSummary, head: int) -> Iterator[Point]:
     who = {"worker": worker.id}
     yield "worker_info", who | {"name": worker.name[:LONGEST_NAME], "engine": worker.engine}, 1
     yield "worker_tokens_total", who, worker.tokens
+    drops = dict(worker.receipts)
     # Zeros too: a counter that first appears at 1 shows no rate for that first group.
-    for receipt in _RECEIPTS:
-        yield "worker_groups_total", {"worker": worker.id, "receipt": receipt}, worker.receipts.get(receipt, 0)
+    results = {result: drops.pop(result, 0) for result in ("trained", "flat")}
+    for result, count in (*results.items(), ("dropped", sum(drops.values()))):
+        yield "worker_groups_total", who | {"result": result}, count
+    for receipt, count in drops.items():
+        yield "worker_dropped_groups_total", who | {"receipt": receipt}, count
     if worker.present:
         yield "worker_leases", who, worker.leases
         yield "worker_lag_versions", who, None if worker.version is None else max(0, head - worker.version)
@@ -134,33 +139,33 @@ def _worker_points(worker: WorkerSummary, head: int) -> Iterator[Point]:
         yield "worker_update_delay_seconds", who, worker.update_delay
 
 
-_RECEIPTS = [verdict.value for verdict in Verdict]
-
-
 def _each(name: str, label: str, values: Iterable[tuple[Any, float | None]]) -> Iterator[Point]:
     return ((name, {label: key}, value) for key, value in values)
 
 
+@dataclass(frozen=True)
 class _Collector:
-    def __init__(self, take: Callable[[], Snapshot]) -> None:
-        self._take = take
+    take: Callable[[], Snapshot]
 
     def collect(self) -> Sequence[Metric]:
-        return families(self._take(), time.time())
+        return families(self.take(), time.time())
 
 
 @contextmanager
 def serving(take: Callable[[], Snapshot], address: str, or_any_port: bool = False) -> Iterator[str]:
     """Serve /metrics at HOST:PORT, and yield its URL."""
     host, port = split_address(address)
-    registry, collector = CollectorRegistry(), _Collector(take)
-    registry.register(collector)  # type: ignore[arg-type, unused-ignore]
+    registry = CollectorRegistry()
+    registry.register(_Collector(take))  # type: ignore[arg-type, unused-ignore]
     try:
         server, _ = start_http_server(port, host, registry)
     except OSError as error:
         if not or_any_port:
             raise UserError(f"Cannot serve metrics at {address}: {brief(error)}. Choose another address.") from error
         server, _ = start_http_server(0, host, registry)
+    plain = make_wsgi_app(registry, disable_compression=True)
+    # The classic text format, uncompressed: OpenMetrics and gzip together take twice as long to write.
+    server.set_app(lambda environ, respond: plain(environ | {"HTTP_ACCEPT": "text/plain"}, respond))
     try:
         yield f"http://{f'[{host}]' if ':' in host else host}:{server.server_port}/metrics"
     finally:

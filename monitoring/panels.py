@@ -114,17 +114,23 @@ DROPPED_GROUPS = Board(
             stacked=True,
         ),
         Panel(
-            "Drops a second, by worker and reason",
+            "Drops a second, by worker",
             "cps",
             "If one worker has most of them, upgrade or restart it; if all do, the recipe or the grader is at fault.",
-            {"{{worker}}: {{receipt}}": rate("worker_groups_total", "worker, receipt", DROPPED) + " > 0"},
+            {"{{worker}}": rate("worker_groups_total", "worker", 'result="dropped"')},
             stacked=True,
         ),
         Panel(
             "Share dropped, by worker",
             "percentunit",
             "A worker near 100% adds nothing: its log gives the reason for every drop.",
-            {"{{worker}}": share("worker_groups_total", DROPPED, "worker", "worker")},
+            {"{{worker}}": share("worker_groups_total", 'result="dropped"', "worker", "worker")},
+        ),
+        Panel(
+            "Drops so far, by worker and reason",
+            "short",
+            "Follow the line that is climbing: that worker's log has the detail and the cure.",
+            {"{{worker}}: {{receipt}}": level("worker_dropped_groups_total", "worker, receipt")},
         ),
         Panel(
             "Share flat (not dropped)",
