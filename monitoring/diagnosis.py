@@ -38,9 +38,9 @@ def diagnose(summary: Summary) -> list[Finding]:
 
 def explain_drought(summary: Summary) -> str:
     """Why no usable group is coming, as a clause and its cure."""
-    for finding in diagnose(summary):
-        if finding.kind in ("no_workers", "worker_trouble", "drops", "cut_off", "too_hard", "too_easy"):
-            return f"{finding.cause}. {finding.cure}"
+    fleet = list(_fleet(summary))
+    if findings := fleet or [finding for finding in _groups(summary) if finding.kind != "mismatch"]:
+        return ". Also, ".join(f"{finding.cause}. {finding.cure}" for finding in findings)
     return "the workers have finished too few groups. Raise train.max_idle, or lower rollout.max_new_tokens"
 
 
@@ -64,9 +64,6 @@ def _groups(summary: Summary) -> Iterator[Finding]:
         reason = max(recent.dropped, key=recent.dropped.__getitem__)
         cause = f"{drops} of the last {drops + recent.groups} groups were dropped, most as {reason}"
         yield Finding("drops", cause, MEANINGS[Verdict(reason)].rstrip("."))
-    if recent.groups >= fewest and recent.cut_off > 0.5:
-        cause = f"{recent.cut_off:.0%} of recent samples were cut at the length limit and earned nothing"
-        yield Finding("cut_off", cause, "If they need more room, raise rollout.max_new_tokens")
     if recent.groups >= fewest and recent.flat >= NEARLY_ALL * recent.groups:
         seen = f"{recent.flat} of the last {recent.groups} groups were flat, at a reward of {recent.flat_reward:.2f}"
         if recent.flat_reward >= 0.5:
@@ -75,6 +72,9 @@ def _groups(summary: Summary) -> Iterator[Finding]:
         else:
             cure = "Point data.path at easier prompts, raise rollout.group_size, or set env.shaping"
             yield Finding("too_hard", f"the task is too hard: {seen}", cure)
+    if recent.groups >= fewest and recent.cut_off > 0.5:
+        cause = f"{recent.cut_off:.0%} of recent samples were cut at the length limit and earned nothing"
+        yield Finding("cut_off", cause, "If they need more room, raise rollout.max_new_tokens")
     if recent.mismatch is not None and recent.mismatch > MISMATCH:
         cause = f"the engines disagree with the trainer by {recent.mismatch:.2f} nats a token at the same weights"
         yield Finding(
