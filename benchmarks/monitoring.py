@@ -5,7 +5,6 @@ The scrape is real: HTTP to the exporter, which reads the summary from Redis.
 """
 
 import argparse
-import json
 import random
 import statistics
 import tempfile
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 from urllib.request import Request, urlopen
 
+from benchmarks.rig import show
 from russet.monitoring.exporter import serving
 from russet.monitoring.report import render_report
 from russet.queues.client_port import snapshot
@@ -104,7 +104,7 @@ def main() -> None:
         "report_bytes": long,
         "report_ratio_10000_to_1000_steps": round(long / short, 2),
     }
-    print(json.dumps(figures) if as_json else "\n".join(f"{name:36} {value:,}" for name, value in figures.items()))
+    show(figures, as_json)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,28 @@
 """The worker's loop: honour the run's spec, decode what is leased, and send it back graded."""
 
+import functools
 import logging
 import shutil
 import time
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 
+import orjson
 import psutil
 from pydantic import ValidationError
 
-from russet.consumers.engines.choice import engine_name, load_engine
+from russet.consumers.engines.choice import engine_name, load_engine, machine_for
+from russet.consumers.engines.protocol import Engine
+from russet.consumers.fetcher import Fetcher
 from russet.consumers.follower import RETRY_AFTER, Follower
 from russet.consumers.grading import make_record
 from russet.consumers.identity import Identity
 from russet.consumers.link import Link
+from russet.consumers.memory import GB, Machine, groups_that_fit
 from russet.consumers.rollouts import Rollouts
+from russet.consumers.selfcheck import check_engine
+from russet.consumers.settings import Settings
 from russet.environments.chat import Tokenizer
 from russet.environments.config import EnvSection
 from russet.environments.protocol import Environment
@@ -28,15 +36,18 @@ from russet.weights.stores import StoreError
 log = logging.getLogger(__name__)
 
 REPORT_INTERVAL = 60.0
-MEMORY_INTERVAL = 5.0
+LOOK_INTERVAL = 3.0
 _UPGRADE = "Install the version of russet that the trainer uses."
 
 
 class Consumer:
-    def __init__(self, link: Link, identity: Identity, groups: int | None, stopping: Callable[[], bool]) -> None:
-        self._link, self._identity, self._groups, self._stopping = link, identity, groups, stopping
+    def __init__(
+        self, link: Link, identity: Identity, settings: Settings, fetcher: Fetcher, stopping: Callable[[], bool]
+    ) -> None:
+        self._link, self._identity, self._settings = link, identity, settings
+        self._fetcher, self._stopping = fetcher, stopping
         self._folder = identity.scratch / "model"
-        self._reported, self._measured = time.monotonic(), -MEMORY_INTERVAL
+        self._reported, self._looked, self._paused = time.monotonic(), -LOOK_INTERVAL, False
 
     def run(self) -> None:
         """Returns when the run ends or the worker is told to stop. Raises UserError if it cannot serve the run."""
@@ -62,7 +73,7 @@ class Consumer:
     def _fetch_model_files(self, head: Head) -> bool:
         shutil.rmtree(self._folder, ignore_errors=True)
         try:
-            download_model_files(head.spec.files, head.urls, self._folder)
+            download_model_files(head.spec.files, functools.partial(self._fetcher.fetch, head), self._folder)
         except (Mismatch, StoreError) as error:
             if isinstance(error, Missing) and str(error).startswith("file:"):
                 raise UserError(
@@ -76,33 +87,67 @@ class Consumer:
         return True
 
     def _serve(self, spec: Spec) -> None:
-        link, digest, name = self._link, spec.digest, engine_name()
-        environment = _environment(spec)
+        link, name, environment = self._link, engine_name(), _environment(spec)
         log.info("Loading %s on the %s engine, for run %s.", spec.model, name, spec.run)
-        link.report(engine=name, spec=digest, version=None, slots=0, problem=None)
-        tokenizer, engine = Tokenizer(self._folder), load_engine(name, self._folder, spec.vocabulary)
-        rows = (self._groups or engine.groups_at_once) * spec.group_size
-        rollouts = Rollouts(engine, spec.stop_ids, spec.temperature, rows)
-        with closing(Follower(engine, link, digest, self._identity.scratch)) as follower:
-            while self._going() and link.head and link.head.spec == spec:
+        link.report(engine=name, spec=spec.digest, version=None, slots=0, problem=None)
+        tokenizer, machine = Tokenizer(self._folder), machine_for(name)
+        while (head := self._head_of(spec)) and (head.version is None or self._look_around(None)):
+            link.exchange({})
+            link.wait()
+        if not head:
+            return
+        groups = self._groups(machine, head)
+        engine = load_engine(name, self._folder, spec.vocabulary)
+        rollouts = Rollouts(engine, spec.stop_ids, spec.temperature, groups * spec.group_size)
+        digest, checked = spec.digest, False
+        with closing(Follower(engine, link, digest, self._identity.scratch, self._fetcher)) as follower:
+            while self._head_of(spec):
                 tasks, withdrawn = link.exchange(rollouts.started())
+                follower.paused = self._look_around(engine)
                 rollouts.add(tasks)
-                rollouts.cancel(withdrawn)
+                rollouts.cancel(withdrawn | (link.hand_back() if follower.paused else set()))
                 follower.apply()
+                if not checked and follower.reference:
+                    check_engine(engine, spec.probe, follower.reference)
+                    log.info("The engine agrees with the trainer. Decoding up to %d groups at once.", groups)
+                    checked = True
                 # Half as much again waits in line, so that rows are refilled without a round trip.
                 slots = max(rollouts.capacity, spec.group_size) + max(rollouts.capacity // 2, spec.group_size)
-                link.report(version=follower.version, slots=slots)
-                if rollouts.busy and follower.version is not None:
-                    finished = rollouts.advance(follower.version)
-                    link.send([make_record(each, digest, environment, tokenizer) for each in finished])
-                else:
+                link.report(version=follower.version if checked else None, slots=0 if follower.paused else slots)
+                # With nothing to do, this only frees the rows that have ended.
+                finished = rollouts.advance(follower.version or 0)
+                link.send([make_record(each, digest, environment, tokenizer) for each in finished])
+                if not finished and not rollouts.busy:
                     link.wait()
-                if time.monotonic() - self._measured > MEMORY_INTERVAL:
-                    self._measured = time.monotonic()
-                    link.report(memory=max(psutil.Process().memory_info().rss, engine.device_memory()))
-                if time.monotonic() - self._reported > REPORT_INTERVAL:
-                    self._log_receipts()
         link.report(slots=0)
+
+    def _head_of(self, spec: Spec) -> Head | None:
+        """The head, for as long as this worker should serve this spec."""
+        head = self._link.head
+        return head if self._going() and head and head.spec == spec else None
+
+    def _groups(self, machine: Machine, head: Head) -> int:
+        if self._settings.groups:
+            return self._settings.groups
+        if self._settings.memory:
+            machine = replace(machine, memory=min(machine.memory, int(self._settings.memory * GB)))
+        anchor = max(link["bytes"] for link in head.links if not link["base"])
+        config, spec = orjson.loads((self._folder / "config.json").read_bytes()), head.spec
+        return groups_that_fit(machine, anchor * machine.value_bytes // 2, config, spec.group_size, spec.max_new_tokens)
+
+    def _look_around(self, engine: Engine | None) -> bool:
+        """Now and then: note the power, the memory and the receipts. Returns whether to pause."""
+        if time.monotonic() - self._looked > LOOK_INTERVAL:
+            self._looked = time.monotonic()
+            battery = psutil.sensors_battery() if self._settings.pause_on_battery else None
+            if (paused := bool(battery and battery.power_plugged is False)) != self._paused:
+                log.info("On battery: pausing. --on-battery keeps working." if paused else "Plugged in: working again.")
+                self._paused = paused
+                self._link.report(problem="it is paused on battery power" if paused else None)
+            self._link.report(memory=max(psutil.Process().memory_info().rss, engine.device_memory() if engine else 0))
+            if time.monotonic() - self._reported > REPORT_INTERVAL:
+                self._log_receipts()
+        return self._paused
 
     def _log_receipts(self) -> None:
         self._reported = time.monotonic()

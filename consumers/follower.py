@@ -6,13 +6,13 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from russet.consumers.fetcher import Fetcher
 from russet.consumers.link import Link as RunLink
 from russet.errors import UserError
-from russet.queues.messages import Head
+from russet.queues.messages import Head, Reference
 from russet.weights import chain
 from russet.weights.chain import Link
 from russet.weights.deltas import Delta
-from russet.weights.downloads import download
 from russet.weights.planes import Mismatch
 from russet.weights.stores import StoreError
 from russet.weights.updates import Patch, Weights, WrongTensors, stage_anchor, stage_deltas
@@ -29,12 +29,17 @@ class Staged:
     version: int
     digest: str
     patches: list[Patch]
+    reference: Reference | None
 
 
 class Follower:
-    def __init__(self, weights: Weights, link: RunLink, spec: str, scratch: Path) -> None:
+    def __init__(self, weights: Weights, link: RunLink, spec: str, scratch: Path, fetcher: Fetcher) -> None:
         self._weights, self._link, self._spec, self._scratch = weights, link, spec, scratch
+        self._fetcher = fetcher
         self.version: int | None = None
+        self.reference: Reference | None = None
+        """The trainer's, for the weights held. None between the legs of a route."""
+        self.paused = False
         self._digest: str | None = None
         self._staged: Staged | None = None
         self._error: Exception | None = None
@@ -51,6 +56,7 @@ class Follower:
         if staged := self._staged:
             for patch in staged.patches:
                 self._weights.write(patch)
+            self.reference = staged.reference
             self.version, self._digest, self._staged = staged.version, staged.digest, None
             log.debug("Holding version %d", staged.version)
             self._wake.set()
@@ -67,9 +73,11 @@ class Follower:
             head = self._link.head
             if self._staged or not head or head.version in (None, self.version) or head.spec.digest != self._spec:
                 continue
+            if self.paused:
+                continue
             try:
                 self._staged = self._stage(head)
-            except (Mismatch, StoreError) as error:
+            except (Mismatch, StoreError, OSError) as error:
                 self._complain(str(error))
                 self._closing.wait(RETRY_AFTER)
             except WrongTensors as error:
@@ -95,31 +103,30 @@ class Follower:
         now = time.monotonic()
         self._distrusted = {link: until for link, until in self._distrusted.items() if until > now}
         links = [link for fields in head.links if (link := Link.model_validate(fields)) not in self._distrusted]
-        route = chain.route(links, self._digest, head.version)
+        route = chain.route(links, self._digest, head.version, self._fetcher.has)
         self._link.report(needs_anchor=route is None)
         if route is None:
             raise Mismatch(f"no sound route leads to version {head.version}, so the run was asked for an anchor")
         if not route:
             assert self._digest is not None
-            return Staged(head.version, self._digest, [])
+            return Staged(head.version, self._digest, [], head.reference)
         leg = route[:1] if route[0].kind == "anchor" else route
         try:
             patches = self._patches(leg, head)
         except Mismatch:
             self._distrusted.update(dict.fromkeys(leg, time.monotonic() + DISTRUST))
             raise
-        return Staged(head.version if leg == route else leg[-1].version, leg[-1].digest, patches)
+        if leg == route:
+            return Staged(head.version, leg[-1].digest, patches, head.reference)
+        return Staged(leg[-1].version, leg[-1].digest, patches, None)
 
     def _patches(self, leg: list[Link], head: Head) -> list[Patch]:
-        path, deltas = self._scratch / "download", []
+        if leg[0].kind == "anchor":
+            with self._fetcher.anchor(head, leg[0]) as path:
+                return stage_anchor(path, self._weights.shapes, leg[0].digest)
+        path, deltas = self._scratch / "delta", []
         for link in leg:
-            try:
-                if link.kind == "anchor":
-                    log.info("Downloading version %d (%.0f MB).", link.version, link.bytes / 1e6)
-                download(head.urls[link.key], path)
-                if link.kind == "anchor":
-                    return stage_anchor(path, self._weights.shapes, link.digest)
-                deltas.append(Delta(path))
-            finally:
-                path.unlink(missing_ok=True)  # A mapped anchor stays readable until it is written.
+            self._fetcher.fetch(head, link.key, path)
+            deltas.append(Delta(path))
+            path.unlink()
         return stage_deltas(deltas, self._weights.shapes, self._weights.read, leg[-1].digest)

@@ -8,7 +8,7 @@ from russet.consumers.rollouts import Rollout, Row
 from russet.environments.chat import Tokenizer
 from russet.environments.protocol import BadReward, Environment, checked_grade
 from russet.errors import brief
-from russet.queues.records import Record, Sample, pack
+from russet.queues.records import Record, Sample, pack, prompt_digest
 from russet.queues.verdicts import Verdict
 
 log = logging.getLogger(__name__)
@@ -19,14 +19,17 @@ def make_record(rollout: Rollout, spec: str, environment: Environment, tokenizer
 
     def graded(row: Row) -> Sample:
         assert row.stop is not None
-        text = tokenizer.decode(row.tokens[:-1] if row.stop == "stop" else row.tokens)
-        grade = checked_grade(environment, task.prompt, text)
+        grade = checked_grade(
+            environment, task.prompt, tokenizer.decode(row.tokens[:-1] if row.stop == "stop" else row.tokens)
+        )
         tokens, logprobs = np.array(row.tokens, np.int32), np.array(row.logprobs, np.float32)
         return Sample(tokens, logprobs, np.ones(len(tokens), np.bool_), grade.reward, grade.outcome, row.stop)
 
     def record(**outcome: object) -> Record:
         versions = {"first_version": rollout.first_version, "last_version": rollout.last_version}
-        return Record.model_validate({"lease": task.lease, "spec": spec, **versions, **outcome})
+        return Record.model_validate(
+            {"lease": task.lease, "spec": spec, "prompt": prompt_digest(task.tokens), **versions, **outcome}
+        )
 
     if not rollout.fitted:
         return record(failure=Verdict.TOO_LONG, detail="the group does not fit in this worker's memory"), b""

@@ -28,7 +28,7 @@ class Identity:
 
 
 @contextmanager
-def claim_identity(name: str | None) -> Iterator[Identity]:
+def claim_identity(name: str | None, invite: str | None = None) -> Iterator[Identity]:
     """Workers of one name on one machine take numbered places; a lock holds each for as long as its process lives."""
     host, folder = socket.gethostname(), cache_folder() / "workers"
     name = (name or host).encode(errors="replace").decode()[:200]
@@ -38,6 +38,7 @@ def claim_identity(name: str | None) -> Iterator[Identity]:
     except OSError as error:
         raise UserError(f"Cannot write {folder}: {brief(error)}. Set RUSSET_CACHE to another folder.") from error
     label = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:40] or "worker"
+    label = f"{invite}.{label}" if invite else label
     for place in itertools.count():
         worker = f"{label}-{xxhash.xxh3_64_hexdigest(repr((machine, host, name, place)).encode())[:10]}"
         lock = FileLock(folder / f"{worker}.lock", blocking=False)

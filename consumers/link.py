@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from redis import AuthenticationError
+
 from russet.consumers.identity import Identity
 from russet.errors import UserError, brief
 from russet.queues.connection import TIMEOUT, Outage
@@ -22,6 +24,9 @@ log = logging.getLogger(__name__)
 HEARTBEAT_INTERVAL = 1.0
 LONGEST_PAUSE = 2.0
 """Between tries. Short enough to hear that a run has ended before its Redis goes."""
+REFUSAL_GRACE = 15.0
+"""A Redis that has restarted refuses invites until the trainer has made them again."""
+_REFUSED = "Redis refuses this worker's password"
 
 
 class GaveUp(Exception):
@@ -46,7 +51,7 @@ class Link:
         self._withdrawn: set[int] = set()
         self._outbox: list[tuple[Record, bytes]] = []
         self._last_job = self._pulse = 0
-        self._contact, self._trouble = time.monotonic(), ""
+        self._trouble, self._troubled_since = "", 0.0
         self._error: BaseException | None = None
         self.head: Head | None = None
         self.receipts: Counter[str] = Counter()
@@ -89,6 +94,14 @@ class Link:
                 for record, _ in records:
                     self._holding.pop(record.lease, None)
             self._due.set()
+
+    def hand_back(self) -> set[int]:
+        """Give up every lease. The next heartbeat returns them, at no cost to their prompts."""
+        with self._lock:
+            leases, self._holding, self._tasks = set(self._holding), {}, []
+        if leases:
+            self._due.set()
+        return leases
 
     def close(self) -> None:
         """Send what is finished, and hand the other leases back."""
@@ -134,6 +147,11 @@ class Link:
             for lease in job.withdrawn:
                 self._holding.pop(lease, None)
                 self._withdrawn.add(lease)
+        if job.refusal:
+            self._error = UserError(
+                f"The run has quarantined this worker, because {job.refusal}. "
+                "Run `russet doctor`, then ask the run's operator for a new invite."
+            )
         for reason, count in reasons.items():
             log.warning("%d of this worker's prompts were withdrawn: %s.", count, reason)
 
@@ -142,7 +160,10 @@ class Link:
         if receipt.verdict in DROPS:
             log.warning("Not counted (%s): %s. %s", receipt.verdict, receipt.detail, MEANINGS[receipt.verdict])
         else:
-            log.debug("Prompt %s: %s", receipt.prompt, receipt.verdict)
+            first = self.receipts[receipt.verdict] == 1
+            log.log(
+                logging.INFO if first else logging.DEBUG, "Counted (%s). %s", receipt.verdict, MEANINGS[receipt.verdict]
+            )
 
     def _write(self) -> None:
         pause = 0.1
@@ -162,7 +183,8 @@ class Link:
             try:
                 alive = self._port.send(records, heartbeat)
             except Outage as error:
-                self._lost("Redis is out of reach", f" ({brief(error)})")
+                refused = isinstance(error, AuthenticationError)
+                self._lost(*([_REFUSED] if refused else ["Redis is out of reach", f" ({brief(error)})"]))
                 self._closing.wait(pause)
                 pause = min(2 * pause, LONGEST_PAUSE)
             else:
@@ -178,13 +200,20 @@ class Link:
     def _found(self) -> None:
         if self._trouble:
             log.info("In touch with the run again.")
-        self._contact, self._trouble = time.monotonic(), ""
+        self._trouble = ""
 
     def _lost(self, trouble: str, detail: str = "") -> None:
         if self._closing.is_set():
             return
-        if time.monotonic() - self._contact > self._patience:
+        # From the first failure, not the last success: time spent asleep is not time spent trying.
+        if trouble != self._trouble:
+            self._troubled_since = time.monotonic()
+        waited = time.monotonic() - self._troubled_since
+        if trouble == _REFUSED and waited > min(REFUSAL_GRACE, self._patience):
+            raise UserError(f"{trouble}: its invite was revoked or replaced. Ask the run's operator for a new one.")
+        if waited > self._patience:
             raise GaveUp(f"{trouble}{detail}, and has been for {self._patience:.0f} s. Start again once it is back.")
         if trouble != self._trouble:
-            log.warning("%s%s. Trying for up to %.0f s (RUSSET_PATIENCE).", trouble, detail, self._patience)
+            longest = REFUSAL_GRACE if trouble == _REFUSED else self._patience
+            log.warning("%s%s. Trying for up to %.0f s.", trouble, detail, longest)
         self._trouble = trouble

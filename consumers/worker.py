@@ -1,7 +1,6 @@
 """The class that `rq worker` runs."""
 
 import logging
-import math
 import os
 import signal
 import sys
@@ -12,18 +11,22 @@ from typing import Any
 from rq import SimpleWorker
 from rq.logutils import setup_loghandlers
 
+from russet.addresses import join_address
 from russet.consumers.consumer import Consumer
 from russet.consumers.engines.choice import engine_name
+from russet.consumers.fetcher import Fetcher, Gate
 from russet.consumers.identity import claim_identity
 from russet.consumers.link import GaveUp, Link
+from russet.consumers.memory import GB
+from russet.consumers.settings import from_environment
 from russet.errors import UserError
+from russet.files import cache_folder
 from russet.queues.connection import TIMEOUT
+from russet.queues.credentials import invited_as
 from russet.queues.rq_view import live_runs
 from russet.queues.worker_port import WorkerPort
 
 log = logging.getLogger(__name__)
-
-PATIENCE = 1800
 
 
 class Worker(SimpleWorker):
@@ -62,12 +65,16 @@ class Worker(SimpleWorker):
 
     def _consume(self) -> None:
         engine_name()  # A missing engine is reported before anything is downloaded.
-        run, groups = self._run(), _number("RUSSET_GROUPS")
-        patience = _number("RUSSET_PATIENCE") or PATIENCE
-        with claim_identity(os.environ.get("RUSSET_NAME") or self._given_name) as identity:
+        settings, invited = from_environment(), invited_as(self.connection)
+        run, invite = invited or (self._run(), None)
+        server = self.connection.get_connection_kwargs()
+        certificate = server.get("ssl_ca_certs")
+        gate = Gate(join_address(server["host"], server["port"]), certificate) if invite and certificate else None
+        fetcher = Fetcher(cache_folder() / "weights", settings.cache_gb * GB, gate)
+        with claim_identity(os.environ.get("RUSSET_NAME") or self._given_name, invite) as identity:
             log.info("Worker %s is joining run %s.", identity.id, run)
-            with closing(Link(WorkerPort(self.connection, run, identity.id), identity, patience)) as link:
-                Consumer(link, identity, groups, lambda: self._stopping).run()
+            with closing(Link(WorkerPort(self.connection, run, identity.id), identity, settings.patience)) as link:
+                Consumer(link, identity, settings, fetcher, lambda: self._stopping).run()
 
     def _run(self) -> str:
         """The queue on the command line, else RUSSET_RUN, else the only live run in this Redis."""
@@ -80,14 +87,3 @@ class Worker(SimpleWorker):
         if len(runs) > 1:
             raise UserError(f"A worker serves one run, and there are {', '.join(runs)}. Name one: rq worker {runs[0]}")
         return runs[0]
-
-
-def _number(variable: str) -> int | None:
-    if not (text := os.environ.get(variable, "").strip()):
-        return None
-    try:
-        if (value := math.ceil(float(text))) > 0:
-            return value
-    except (ValueError, OverflowError):
-        pass
-    raise UserError(f"{variable}={text} is not a number above 0. Correct it, or unset it.")

@@ -45,5 +45,10 @@ class Tokenizer:
         has_bos = tokenizer.chat_template or (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
         return list(tokenizer(text, add_special_tokens=not has_bos, verbose=False)["input_ids"])
 
+    def probe(self) -> list[int]:
+        """Some ordinary text, on which two implementations of a model can be compared."""
+        text = "The dog ran down the road to the river, where a cat sat on a stone and watched the fish swim by."
+        return list(self._tokenizer(text)["input_ids"][:20])
+
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False))

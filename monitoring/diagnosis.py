@@ -8,8 +8,8 @@ from russet.queues.summary import Summary
 from russet.queues.verdicts import MEANINGS, Verdict
 
 Kind = Literal[
-    "no_workers", "worker_trouble", "drops", "cut_off", "too_hard", "too_easy", "mismatch", "too_few_workers",
-    "narrow_window", "too_many_workers",
+    "no_workers", "worker_trouble", "run_at_fault", "drops", "cut_off", "too_hard", "too_easy", "mismatch",
+    "too_few_workers", "narrow_window", "too_many_workers",
 ]  # fmt: skip
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
@@ -60,6 +60,9 @@ def _groups(summary: Summary) -> Iterator[Finding]:
     recent, drops = summary.recent, sum(summary.recent.dropped.values())
     # A run that has trained on nothing needs explaining, however few groups it had.
     fewest = FEWEST_GROUPS if summary.prompts.trained or summary.prompts.waiting + summary.prompts.in_flight else 1
+    if recent.blamed:
+        cause = f"most workers fail verification, so the run may be at fault and nobody is quarantined: {recent.blamed}"
+        yield Finding("run_at_fault", cause, "Run `russet doctor` on the trainer's machine, or revoke their invites")
     if drops + recent.groups >= fewest and drops >= DROP_SHARE * (drops + recent.groups):
         reason = max(recent.dropped, key=recent.dropped.__getitem__)
         cause = f"{drops} of the last {drops + recent.groups} groups were dropped, most as {reason}"

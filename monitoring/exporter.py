@@ -9,6 +9,7 @@ from typing import Any, get_args
 from prometheus_client import CollectorRegistry, Metric, make_wsgi_app, start_http_server
 from prometheus_client.samples import Sample
 
+from russet.addresses import join_address, split_address
 from russet.errors import UserError, brief
 from russet.monitoring.diagnosis import KINDS, diagnose
 from russet.queues.client_port import Snapshot
@@ -167,14 +168,7 @@ def serving(take: Callable[[], Snapshot], address: str, or_any_port: bool = Fals
     # The classic text format, uncompressed: OpenMetrics and gzip together take twice as long to write.
     server.set_app(lambda environ, respond: plain(environ | {"HTTP_ACCEPT": "text/plain"}, respond))
     try:
-        yield f"http://{f'[{host}]' if ':' in host else host}:{server.server_port}/metrics"
+        yield f"http://{join_address(host, server.server_port)}/metrics"
     finally:
         server.shutdown()
         server.server_close()
-
-
-def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not (port.isascii() and port.isdigit() and int(port) < 65536):
-        raise UserError(f"{address} is not an address to listen at. Write it as HOST:PORT, such as {TRAINER_ADDRESS}.")
-    return host.strip("[]") or "127.0.0.1", int(port)

@@ -18,6 +18,7 @@ class Window:
     """Batches handed to the trainer, which is the step at which the next one will be judged."""
     first_version: int | None = None
     head: int | None = None
+    _useful: int = 0
     _offset: int = field(init=False)
     _recent: deque[bool] = field(init=False)
 
@@ -44,6 +45,7 @@ class Window:
         return self.staleness(version) > self.max_staleness
 
     def observe(self, useful: bool) -> None:
+        self._useful += useful - (len(self._recent) == self._recent.maxlen and self._recent[0])
         self._recent.append(useful)
 
     def limit(self, version: int, buffered: int, starved: bool) -> int:
@@ -52,7 +54,7 @@ class Window:
         # A waiting trainer gets one batch to spare at the end, so that the last step waits for no particular worker.
         batches = min(self.max_staleness + 1 - self.staleness(version), steps_left + starved if steps_left > 0 else 0)
         places = max(0, batches * self.groups_per_step - buffered)
-        share = max(SHARE_FLOOR, (sum(self._recent) + 1) / (len(self._recent) + 1))
+        share = max(SHARE_FLOOR, (self._useful + 1) / (len(self._recent) + 1))
         # Flat groups take no place, so more go out than there are places. A surplus for the window's
         # last batch would go stale, so that batch is overbooked only when the trainer has nothing to do.
         exact = 0 if starved else min(places, self.groups_per_step)

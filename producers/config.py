@@ -25,3 +25,12 @@ class QueueSection(Section):
     """Seconds of silence after which a worker loses its leases."""
     stall_timeout: float = Field(300.0, ge=2)
     """Seconds without a decoding step after which a worker loses its leases."""
+
+
+class VerifySection(Section):
+    always: bool = False
+    """Verify groups even when the run has no invites."""
+    first: int = Field(20, ge=1)
+    """All of an invite's groups are verified until this many in a row have passed."""
+    share: float = Field(0.1, ge=0, le=1)
+    """The share of its later groups that are verified, chosen at random."""

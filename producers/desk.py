@@ -65,7 +65,26 @@ class Desk:
         elif not ending.evaluate:
             self.ending = Ending(self.ending.state, self.ending.reason, evaluate=False)
 
-    def take(self) -> Batch | None:
+    @property
+    def verifying(self) -> bool:
+        return self.dispatcher.trust.active
+
+    def audit(self, check: Callable[[Group], bool]) -> None:
+        """Verify the groups that are held for it. `check` raises Rejected, or says if its pass is conclusive."""
+        with self.changed:
+            held = [group for _, group in self.dispatcher.ledger.auditing.values()]
+        for group in held:
+            if self.ending:
+                return
+            try:
+                result: Rejected | bool = check(group)
+            except Rejected as rejected:
+                result = rejected
+            with self.changed:
+                self.dispatcher.on_audit(group, result, time.monotonic())
+                self.touch()
+
+    def take(self, check: Callable[[Group], bool]) -> Batch | None:
         """The next batch, or None once the run is ending."""
         dispatcher, ledger = self.dispatcher, self.dispatcher.ledger
         with self.changed:
@@ -76,18 +95,21 @@ class Desk:
                     self.touch()
                     return batch
                 now = time.monotonic()
-                if (
-                    dispatcher.usable != usable
-                    or not (ledger.waiting or ledger.leased)
-                    or dispatcher.window.head is None
-                ):
+                if dispatcher.usable != usable or not (ledger.waiting or ledger.out) or dispatcher.window.head is None:
                     since, usable = now, dispatcher.usable
                 elif now - since > self._patience.max_idle:
                     self.end(self._idle_ending())
                 if not self.starved:
                     self.starved = True
                     self.touch()
-                self.changed.wait(POLL)
+                if not ledger.auditing:
+                    self.changed.wait(POLL)
+                    continue
+                self.changed.release()
+                try:
+                    self.audit(check)
+                finally:
+                    self.changed.acquire()
             self.starved = False
             self.close()
             return None
@@ -152,6 +174,7 @@ class Desk:
         with self.changed:
             self._count_time()
             fleet, lately, now = self.dispatcher.fleet, self.dispatcher.lately, datetime.now(UTC)
+            trust = self.dispatcher.trust
             seconds = {phase: round(spent, 3) for phase, spent in lately.seconds.items()}
             live = {
                 "updated_at": now.strftime("%Y-%m-%dT%H:%M:%SZ"),
@@ -159,7 +182,9 @@ class Desk:
                 "dropped": dict(fleet.dropped),
                 "workers": [member.summary(now.timestamp()) for member in fleet.members.values()],
                 "work": fleet.work.model_copy(update={"seconds": seconds}),
-                "recent": lately.summary(),
+                "recent": lately.summary().model_copy(update={"blamed": trust.blamed}),
+                "invites": sorted(trust.invited),
+                "standings": [standing.model_copy() for standing in trust.standings.values()],
             }
             return self._summary.model_copy(update=live)
 
@@ -172,7 +197,7 @@ class Desk:
     def _count_time(self) -> None:
         ledger, idle = self.dispatcher.ledger, self.dispatcher.fleet.idle_share()
         self.dispatcher.lately.passed(
-            time.monotonic(), self._summary.activity, bool(ledger.waiting or ledger.leased), idle
+            time.monotonic(), self._summary.activity, bool(ledger.waiting or ledger.out), idle
         )
 
     def _ended(self) -> bool:

@@ -11,15 +11,16 @@ from russet.producers.fleet import Fleet, Lease, Member
 from russet.producers.ledger import Ledger
 from russet.producers.recent import Lately
 from russet.producers.tickets import Ticket
+from russet.producers.trust import Trust, subject_of
 from russet.queues.batches import Batch, Tally
-from russet.queues.messages import TERM_SPAN, Heartbeat, Receipt, Spec, Unreadable
+from russet.queues.messages import LARGEST_FROM_WORKER, TERM_SPAN, Heartbeat, Receipt, Spec, Unreadable
 from russet.queues.records import Group, Record, Sample
 from russet.queues.verdicts import Rejected, Verdict
 
-Intake = Callable[[Record, bytes, Spec, int, int], list[Sample]]
-"""Checks a record and its arrays against the spec, a number of samples and a length. Raises Rejected."""
+Intake = Callable[[Record, bytes, Spec, list[int], int, int], list[Sample]]
+"""Checks a record and its arrays against the spec, a prompt, a number of samples and a length. Raises Rejected."""
 
-REMEMBERED_LEASES = 50_000
+REMEMBERED_LEASES = 10_000
 LONGEST_BACKOFF = 300.0
 
 
@@ -36,8 +37,9 @@ class Rules:
 
 
 class Dispatcher:
-    def __init__(self, rules: Rules, ledger: Ledger, fleet: Fleet, window: Window) -> None:
+    def __init__(self, rules: Rules, ledger: Ledger, fleet: Fleet, window: Window, trust: Trust) -> None:
         self.rules, self.ledger, self.fleet, self.window = rules, ledger, fleet, window
+        self.trust = trust
         self.evaluation: Evaluation | None = None
         self.lately = Lately(fleet.work.seconds)
         self.usable = 0
@@ -55,9 +57,9 @@ class Dispatcher:
     # What workers say.
 
     def on_heartbeat(self, beat: Heartbeat, now: float) -> None:
-        if beat.term != self.rules.term:
+        if beat.term != self.rules.term or not (member := self.fleet.member(beat)):
             return
-        member = self.fleet.member(beat)
+        member.refusal = self.trust.quarantine(member.id)
         before = member.heartbeat
         restarted = before is not None and before.boot != beat.boot
         if restarted:
@@ -83,6 +85,8 @@ class Dispatcher:
     def on_record(self, worker: str, header: bytes, arrays: bytes, now: float) -> None:
         if not (member := self.fleet.members.get(worker)):
             return None
+        if len(header) > LARGEST_FROM_WORKER:
+            return self._receipt(worker, None, None, Verdict.TOO_LONG, f"its header has {len(header)} bytes")
         try:
             record = Record.decode(header)
         except Unreadable as error:
@@ -90,32 +94,69 @@ class Dispatcher:
             return self._receipt(worker, None, None, Verdict.MALFORMED, str(error))
         if not (lease := member.leases.get(record.lease)):
             return self._receipt(worker, record.lease, *self._fate(record.lease))
-        ticket = lease.ticket
+        ticket, rules = lease.ticket, self.rules
         try:
-            samples = self.rules.intake(record, arrays, self.rules.spec, lease.samples, self.rules.new_tokens(ticket))
-            self._check_versions(record, ticket)
+            samples = rules.intake(record, arrays, rules.spec, ticket.tokens, lease.samples, rules.new_tokens(ticket))
+            self._check_versions(record, lease)
         except Rejected as rejected:
             self._close(member, lease, Verdict.DUPLICATE, "a record for this lease has already arrived")
-            member.slow_down()
-            ticket.avoid.add(worker)
-            self._fault(ticket, str(rejected), now)
-            return self._receipt(worker, lease.id, ticket.id, rejected.verdict, rejected.detail)
+            return self._reject(worker, lease.id, ticket, rejected, now, false_claim=not record.failure)
         self._close(member, lease, Verdict.DUPLICATE, "a record for this lease has already arrived")
         member.delivered(now - lease.issued)
         tokens = sum(len(sample.tokens) for sample in samples)
         member.totals.tokens += tokens
         self.fleet.work.tokens += tokens
         group = Group(ticket.id, ticket.prompt, ticket.tokens, samples, record.first_version, worker, lease.id)
-        return self._accept(member, ticket, group)
+        if not ticket.evaluation and self.trust.wants(group):
+            return self.ledger.hold(ticket, group)
+        return self._accept(ticket, group)
 
-    def _check_versions(self, record: Record, ticket: Ticket) -> None:
-        first, last = record.first_version, record.last_version
+    def on_audit(self, group: Group, result: Rejected | bool, now: float) -> None:
+        """`result` is the failure, or else whether the pass was conclusive."""
+        ticket, held = self.ledger.auditing.get(group.prompt_id, (None, None))
+        if not ticket or held is not group:
+            return
+        if isinstance(result, Rejected):
+            self._reject(group.worker, group.lease, ticket, result, now, false_claim=True)
+        else:
+            self.trust.passed(group, conclusive=result)
+            self._accept(ticket, group)
+
+    def dismiss(self, subject: str, reason: str) -> None:
+        """Take back all that an invite or a worker holds, and all that it sent that is not yet in a step."""
+        for member in self.fleet.present():
+            if subject_of(member.id) == subject:
+                member.refusal = reason
+                for lease in list(member.leases.values()):
+                    self.withdraw(member, lease, reason)
+        for ticket, group in self.ledger.returned():
+            if subject_of(group.worker) == subject and ticket.id not in self.ledger.training:
+                self.ledger.give_back(ticket)
+                self._receipt(group.worker, group.lease, ticket.id, Verdict.SUPERSEDED, reason)
+
+    def _reject(self, worker: str, lease: int, ticket: Ticket, why: Rejected, now: float, false_claim: bool) -> None:
+        if member := self.fleet.members.get(worker):
+            member.slow_down()
+        ticket.avoid.add(worker)
+        self._receipt(worker, lease, ticket.id, why.verdict, why.detail)
+        if not (false_claim and self.trust.active):
+            return self._fault(ticket, str(why), now)
+        # The worker answers for this one, and the prompt keeps its attempts.
+        self.book(ticket).give_back(ticket)
+        if self.trust.failed(worker, why.detail, (each.id for each in self.fleet.present())):
+            self.dismiss(subject_of(worker), why.detail)
+        return None
+
+    def _check_versions(self, record: Record, lease: Lease) -> None:
+        first, last, ticket = record.first_version, record.last_version, lease.ticket
         if not (self.window.published(first) and self.window.published(last) and first <= last):
             raise Rejected(Verdict.WRONG_SPEC, f"versions {first} to {last} are not ones that this trainer published")
+        if first < lease.floor:  # Older weights would earn it a looser verification.
+            raise Rejected(Verdict.WRONG_SPEC, f"it claims version {first}, and its worker already held {lease.floor}")
         if ticket.evaluation and self.evaluation and not first == last == self.evaluation.version:
             raise Rejected(Verdict.WRONG_SPEC, f"evaluation is at version {self.evaluation.version}, not {first}")
 
-    def _accept(self, member: Member, ticket: Ticket, group: Group) -> None:
+    def _accept(self, ticket: Ticket, group: Group) -> None:
         self.book(ticket).accept(ticket, group)
         if ticket.evaluation:
             self.usable += 1
@@ -124,9 +165,10 @@ class Dispatcher:
         self.lately.accepted(group)
         if group.flat:
             self._flat.add(group)
-            self._receipt(member.id, group.lease, ticket.id, Verdict.FLAT)
+            self._receipt(group.worker, group.lease, ticket.id, Verdict.FLAT)
         elif self.window.too_old(group.first_version):
-            member.slow_down()
+            if member := self.fleet.members.get(group.worker):
+                member.slow_down()
             self._drop_stale(ticket, group)
         else:
             self.usable += 1
@@ -169,7 +211,7 @@ class Dispatcher:
     def take(self) -> Batch | None:
         """A full batch, or a partial one when nothing more can come."""
         ledger, window = self.ledger, self.window
-        if len(ledger.buffered) < window.groups_per_step and (ledger.waiting or ledger.leased or not ledger.buffered):
+        if len(ledger.buffered) < window.groups_per_step and (ledger.waiting or ledger.out or not ledger.buffered):
             return None
         groups = ledger.take(window.groups_per_step)
         staleness = sum(window.staleness(group.first_version) for group in groups) / len(groups)
@@ -206,7 +248,7 @@ class Dispatcher:
         for member in self.fleet.present():
             for lease in [lease for lease in member.leases.values() if not lease.ticket.evaluation]:
                 self.withdraw(member, lease, "the run is ending")
-        for ticket, group in [*self.ledger.buffered.values(), *self.ledger.training.values()]:
+        for ticket, group in self.ledger.returned():
             self.ledger.give_back(ticket)
             self._receipt(group.worker, group.lease, ticket.id, Verdict.SUPERSEDED, "the run ended before its turn")
 
@@ -222,6 +264,7 @@ class Dispatcher:
         self.release(member, lease, reason, verdict)
         member.withdrawn[lease.id] = reason
         member.totals.withdrawn += 1
+        member.totals.details["withdrawn"] = reason
         self.fleet.work.withdrawn += 1
 
     def _lose(self, member: Member, reason: str, now: float) -> None:

@@ -8,7 +8,7 @@ import orjson
 
 from russet.producers.backlog import Backlog, Manifest, segments
 from russet.queues.client_port import ClientPort
-from russet.queues.messages import Chunk, ChunkReply
+from russet.queues.messages import Chunk, Reply
 from russet.weights.stores import StoreError
 
 
@@ -34,7 +34,7 @@ class Inbox:
         self._backlog = backlog
         self._refused: dict[str, str] = {}
 
-    def store(self, chunk: Chunk) -> ChunkReply:
+    def store(self, chunk: Chunk) -> Reply:
         if chunk.batch not in self._backlog and chunk.batch not in self._refused:
             outcome = "Nothing was enqueued"
             try:
@@ -45,4 +45,4 @@ class Inbox:
                     self._backlog.commit(Manifest(batch=chunk.batch, sizes=chunk.sizes))
             except StoreError as error:
                 self._refused[chunk.batch] = f"{error} {outcome}."
-        return ChunkReply(index=chunk.index, error=self._refused.get(chunk.batch))
+        return Reply(index=chunk.index, error=self._refused.get(chunk.batch))

@@ -5,12 +5,16 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from russet.producers.tickets import Ticket
+from russet.queues.keys import OPERATOR, credential_of
 from russet.queues.messages import Heartbeat, Receipt
 from russet.queues.summary import Summary, WorkerSummary
 from russet.queues.verdicts import Verdict
 
 KEPT_DEPARTED = 1000
 KEPT_VERSIONS = 1000
+WORKERS_PER_INVITE = 32
+INVITED_ALLOWANCE = 8.0
+"""So that a stranger cannot take the whole window before returning anything."""
 
 
 @dataclass
@@ -19,6 +23,8 @@ class Lease:
     ticket: Ticket
     samples: int
     issued: float
+    floor: int
+    """The version that its worker held then."""
     job: int = 0
     version: int | None = None
     """What decoding began with, once a heartbeat has said."""
@@ -35,10 +41,16 @@ class Member:
     leases: dict[int, Lease] = field(default_factory=dict)
     withdrawn: dict[int, str] = field(default_factory=dict)
     """Withdrawals that it has yet to be told of."""
+    refusal: str | None = None
+    """A refusal that it has yet to be told of."""
     allowance: float = math.inf
     """Training leases that it may hold: halved when its work is wasted, and regained slowly."""
     pace: float | None = None
     """Recent seconds from a lease to its record."""
+
+    def __post_init__(self) -> None:
+        if credential_of(self.id) != OPERATOR:
+            self.allowance = INVITED_ALLOWANCE
 
     @property
     def id(self) -> str:
@@ -64,6 +76,7 @@ class Member:
         if self.present:
             self.totals.seen_at = round(time_of_day)
         live = {"present": self.present, "leases": len(self.leases), "receipts": dict(self.totals.receipts)}
+        live["details"] = dict(self.totals.details)
         if beat := self.heartbeat:
             live |= beat.model_dump(include={"name", "engine", "version", "problem", "host", "pid", "memory"})
             live |= {"problem": "its decoding has stalled"} if self.stalled else {}
@@ -94,8 +107,15 @@ class Fleet:
     def present(self) -> list[Member]:
         return [member for member in self.members.values() if member.present]
 
-    def member(self, heartbeat: Heartbeat) -> Member:
+    def member(self, heartbeat: Heartbeat) -> Member | None:
+        """None for one worker too many under an invite."""
         if heartbeat.worker not in self.members:
+            if (credential := credential_of(heartbeat.worker)) != OPERATOR:
+                siblings = [each for each in self.members.values() if credential_of(each.id) == credential]
+                if len(siblings) >= WORKERS_PER_INVITE:
+                    if (oldest := min(siblings, key=lambda each: (each.present, each.heard))).present:
+                        return None
+                    del self.members[oldest.id]
             departed = sorted((each for each in self.members.values() if not each.present), key=lambda each: each.heard)
             for forgotten in departed[:-KEPT_DEPARTED]:
                 del self.members[forgotten.id]
@@ -112,4 +132,6 @@ class Fleet:
             self.dropped[receipt.verdict.value] += 1
         if member := self.members.get(worker):
             member.totals.groups += 1
+            if receipt.detail:
+                member.totals.details[receipt.verdict.value] = receipt.detail[:300]
             member.totals.receipts[receipt.verdict.value] = member.totals.receipts.get(receipt.verdict, 0) + 1

@@ -28,6 +28,7 @@ class Ledger:
         self._cursor, self._unread = cut.cursor, dict(cut.unsettled)
         self.line = Line()
         self.leased: dict[int, Ticket] = {}
+        self.auditing: dict[int, tuple[Ticket, Group]] = {}
         self.buffered: dict[int, tuple[Ticket, Group]] = {}
         self.training: dict[int, tuple[Ticket, Group]] = {}
         self._trained, self._flat, self._failed = cut.trained, cut.flat, cut.failed
@@ -38,11 +39,19 @@ class Ledger:
     def waiting(self) -> int:
         return self.enqueued - self._cursor + len(self._unread) + len(self.line)
 
+    @property
+    def out(self) -> int:
+        """Prompts whose groups may yet turn out usable."""
+        return len(self.leased) + len(self.auditing)
+
+    def returned(self) -> list[tuple[Ticket, Group]]:
+        return [*self.auditing.values(), *self.buffered.values(), *self.training.values()]
+
     def counts(self) -> PromptCounts:
         return PromptCounts(
             enqueued=self.enqueued,
             waiting=self.waiting,
-            in_flight=len(self.leased) + len(self.buffered) + len(self.training),
+            in_flight=self.out + len(self.buffered) + len(self.training),
             trained=self._trained,
             flat=self._flat,
             failed=self._failed,
@@ -67,8 +76,13 @@ class Ledger:
     def lease(self, ticket: Ticket) -> None:
         self.leased[ticket.id] = ticket
 
+    def hold(self, ticket: Ticket, group: Group) -> None:
+        """Keep a group apart until it has been verified."""
+        self._remove(ticket)
+        self.auditing[ticket.id] = (ticket, group)
+
     def accept(self, ticket: Ticket, group: Group) -> None:
-        del self.leased[ticket.id]
+        self._remove(ticket)
         if group.flat:
             self._flat += 1
         else:
@@ -76,9 +90,7 @@ class Ledger:
 
     def give_back(self, ticket: Ticket, failure: str | None = None) -> None:
         """Return a prompt from wherever it is in flight: to the line, or with a `failure`, aside for good."""
-        places: tuple[dict[int, Any], ...] = (self.leased, self.buffered, self.training)
-        (place,) = (place for place in places if ticket.id in place)
-        del place[ticket.id]
+        self._remove(ticket)
         if failure:
             self._set_aside(ticket, failure)
         else:
@@ -96,7 +108,7 @@ class Ledger:
         self.training = {}
 
     def cut(self) -> Cut:
-        returned = (ticket for ticket, _ in (self.buffered | self.training).values())
+        returned = (ticket for ticket, _ in self.returned())
         tickets = itertools.chain(self.line, self.leased.values(), returned)
         unsettled = self._unread | {ticket.id: (ticket.attempts, ticket.crashes) for ticket in tickets}
         return Cut(
@@ -106,6 +118,11 @@ class Ledger:
             flat=self._flat,
             failed=self._failed,
         )
+
+    def _remove(self, ticket: Ticket) -> None:
+        places: tuple[dict[int, Any], ...] = (self.leased, self.auditing, self.buffered, self.training)
+        (place,) = (place for place in places if ticket.id in place)
+        del place[ticket.id]
 
     def _set_aside(self, ticket: Ticket, reason: str) -> None:
         self._failed += 1

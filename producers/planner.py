@@ -30,13 +30,19 @@ class Planner:
             self._fill(evaluation, [member for member in ready if member.version == evaluation.version], now, True)
         self._fill(dispatcher.ledger, [member for member in ready if self._fresh_enough(member)], now, starved)
         return [
-            self._job(member) for member in dispatcher.fleet.present() if member.withdrawn or member.id in self._new
+            self._job(member)
+            for member in dispatcher.fleet.present()
+            if member.withdrawn or member.refusal or member.id in self._new
         ]
 
     def _ready(self, member: Member) -> bool:
         beat = member.heartbeat
         return bool(
-            beat and beat.spec == self._spec and not member.stalled and self._dispatcher.window.published(beat.version)
+            beat
+            and beat.spec == self._spec
+            and not member.stalled
+            and not self._dispatcher.trust.quarantine(member.id)
+            and self._dispatcher.window.published(beat.version)
         )
 
     def _fill(self, book: Ledger | Evaluation, ready: list[Member], now: float, awaited: bool) -> None:
@@ -88,14 +94,14 @@ class Planner:
             return member.free >= 1
         assert member.version is not None
         return (
-            len(book.leased) < self._dispatcher.window.limit(member.version, len(book.buffered), starved)
+            book.out < self._dispatcher.window.limit(member.version, len(book.buffered), starved)
             and len(member.leases) + 1 <= member.allowance
             and member.free >= self._dispatcher.rules.spec.group_size
         )
 
     def _lease(self, book: Ledger | Evaluation, member: Member, ticket: Ticket, now: float) -> None:
         samples = 1 if ticket.evaluation else self._dispatcher.rules.spec.group_size
-        lease = Lease(next(self._numbers), ticket, samples, now)
+        lease = Lease(next(self._numbers), ticket, samples, now, member.version or 0)
         book.lease(ticket)
         member.leases[lease.id] = lease
         self._new.setdefault(member.id, []).append(lease)
@@ -116,5 +122,7 @@ class Planner:
                     evaluation=ticket.evaluation,
                 )
             )
-        withdrawn, member.withdrawn = member.withdrawn, {}
-        return member.id, Job(number=number, boot=member.heartbeat.boot, tasks=tasks, withdrawn=withdrawn)
+        withdrawn, refusal, member.withdrawn, member.refusal = member.withdrawn, member.refusal, {}, None
+        return member.id, Job(
+            number=number, boot=member.heartbeat.boot, tasks=tasks, withdrawn=withdrawn, refusal=refusal
+        )

@@ -11,11 +11,13 @@ from russet.errors import UserError, brief
 from russet.producers.backlog import Backlog
 from russet.producers.desk import Desk
 from russet.producers.enqueue import Inbox
+from russet.producers.invitations import Invitations
 from russet.producers.planner import Planner
 from russet.queues import rq_view
 from russet.queues.batches import Ending
 from russet.queues.connection import Outage
-from russet.queues.messages import Head
+from russet.queues.keys import OPERATOR, credential_of
+from russet.queues.messages import Head, Order, Reply
 from russet.queues.run_port import Emptied, Outgoing, RunPort, Superseded
 from russet.queues.summary import Summary
 from russet.weights.stores import StoreError
@@ -36,6 +38,7 @@ class Service:
         desk: Desk,
         port: RunPort,
         backlog: Backlog,
+        invitations: Invitations,
         tokenise: Callable[[Prompt], list[int]],
         head: Callable[[], Head],
         save: Callable[[Summary], None],
@@ -43,10 +46,12 @@ class Service:
         self._desk, self._port, self._backlog = desk, port, backlog
         self._tokenise, self._head, self._save = tokenise, head, save
         self._dispatcher, self._planner = desk.dispatcher, Planner(desk.dispatcher)
+        self._invitations = invitations
+        desk.dispatcher.trust.invited = set(invitations.hashes)
         self.on_broken_route: Callable[[], None] = lambda: None
         self._inbox, self.superseded = Inbox(backlog), False
         self._closing, self._closing_inbox = threading.Event(), threading.Event()
-        self._claimed, self._head_due, self._summary_due = True, 0.0, 0.0
+        self._claimed, self._head_due, self._summary_due = False, 0.0, 0.0
         self._turned = time.monotonic()
         self._sending = threading.RLock()
         self._threads: list[threading.Thread] = []
@@ -120,13 +125,14 @@ class Service:
     def _listen(self) -> None:
         with self._desk.changed:
             workers = [member.id for member in self._dispatcher.fleet.present()]
-        incoming = self._port.receive(workers)
+        incoming = self._port.receive(workers, self._invitations.hashes)
         with self._desk.changed:
             now = time.monotonic()
             for worker, header, arrays in incoming.records:
                 self._dispatcher.on_record(worker, header, arrays, now)
             for heartbeat in incoming.heartbeats.values():
-                self._dispatcher.on_heartbeat(heartbeat, now)
+                if credential_of(heartbeat.worker) in (OPERATOR, *self._dispatcher.trust.invited):
+                    self._dispatcher.on_heartbeat(heartbeat, now)
             self._desk.touch()
         if any(beat.needs_anchor and not beat.leaving for beat in incoming.heartbeats.values()):
             self.on_broken_route()
@@ -149,6 +155,7 @@ class Service:
             self._save(outgoing.summary)
         if not self._claimed:
             self._port.claim()
+            self._invitations.restore(self._port.client)
             self._claimed, self._head_due = True, 0.0
         if now >= self._head_due:
             self._head_due = now + HEAD_RENEWAL
@@ -208,7 +215,10 @@ class Service:
             self._desk.touch()
 
     def _read_inbox(self) -> None:
-        for chunk in self._port.receive_chunks():
+        for chunk in self._port.receive_inbox():
+            if isinstance(chunk, Order):
+                self._port.reply(chunk.id, self._carry_out(chunk))
+                continue
             reply = self._inbox.store(chunk)
             if chunk.sizes:
                 with self._desk.changed:
@@ -216,3 +226,20 @@ class Service:
                     self._desk.touch()
                 self.flush()  # So that `russet status` shows them as soon as `russet enqueue` returns.
             self._port.reply(chunk.batch, reply)
+
+    def _carry_out(self, order: Order) -> Reply:
+        with self._sending:  # Or a rebuild of Redis could grant again what is being revoked.
+            before = self._invitations.hashes.get(order.name)
+            try:
+                self._invitations.obey(order, self._port.client)
+            except UserError as error:
+                return Reply(error=str(error))
+            with self._desk.changed:
+                self._dispatcher.trust.invited = set(self._invitations.hashes)
+                if before != order.hashed:
+                    self._dispatcher.dismiss(order.name, "its invite was revoked")
+                    self._dispatcher.trust.forget(order.name)
+                    for member in self._dispatcher.fleet.present():
+                        member.present = credential_of(member.id) != order.name
+            self.flush()
+        return Reply()

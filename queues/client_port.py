@@ -1,4 +1,4 @@
-"""What the commands that talk to a run (enqueue, status, stop, export, metrics) ask of Redis."""
+"""What the commands that talk to a run ask of Redis."""
 
 import time
 from collections.abc import Callable
@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 from redis import Redis, ResponseError
 
 from russet.errors import UserError, brief
-from russet.queues.connection import FIELD, Outage
+from russet.queues.connection import FIELD, ORDER, Outage
 from russet.queues.keys import LISTED_FOR, RUNS, Keys
-from russet.queues.messages import Chunk, ChunkReply, Head, Message, Unreadable
-from russet.queues.summary import Summary
+from russet.queues.messages import Chunk, Head, Message, Order, Reply, Unreadable
+from russet.queues.summary import Account, Summary
 
 Kind = TypeVar("Kind", bound=Message)
 RESEND_AFTER = 5
@@ -49,48 +49,62 @@ def snapshot(client: Redis, known: Callable[[], list[Summary]] | None = None, ru
 
 class ClientPort:
     def __init__(self, client: Redis, run: str) -> None:
-        self._client = client
+        self.client = client
         self._keys = Keys(run)
         self.run = run
 
     def head(self) -> Head:
-        entries: Any = self._client.xrevrange(self._keys.head, count=1)
+        entries: Any = self.client.xrevrange(self._keys.head, count=1)
         return self._decode(Head, entries[0][1][FIELD] if entries else None)
 
     def summary(self) -> Summary:
-        found: Any = self._client.mget(self._keys.summary, self._keys.alive)
+        found: Any = self.client.mget(self._keys.summary, self._keys.alive)
         data, alive = found
         summary = self._decode(Summary, data)
         return summary if alive else summary.without_trainer()
 
     def request_stop(self, drain: bool) -> None:
         # A request to drain does not undo a request to stop now.
-        self._client.set(self._keys.stop, "drain" if drain else "now", nx=drain)
+        self.client.set(self._keys.stop, "drain" if drain else "now", nx=drain)
+
+    def account(self, credential: str) -> Account:
+        data: Any = self.client.get(self._keys.account(credential))
+        return self._decode(Account, data) if data else Account()
 
     def deliver(self, chunk: Chunk) -> None:
         """Return once the trainer has stored the chunk. Sending one twice is harmless."""
+        if cause := self._ask({FIELD: chunk.encode()}, chunk.batch, chunk.index):
+            outcome = (
+                "The prompts may have been stored: check `russet status`" if chunk.sizes else "Nothing was enqueued"
+            )
+            raise UserError(f"Enqueueing stopped because {cause}. {outcome}, and try again once the run is live.")
+
+    def order(self, order: Order) -> None:
+        if cause := self._ask({ORDER: order.encode()}, order.id, 0):
+            raise UserError(f"The invites may be unchanged, because {cause}. Try again once the run is live.")
+
+    def _ask(self, entry: dict[Any, Any], sender: str, index: int) -> str | None:
+        """Send until the trainer answers, and raise its refusal. Returns why there was no answer, if there was none."""
         deadline = time.monotonic() + PATIENCE
         cause = "the trainer did not answer"
         while time.monotonic() < deadline:
             try:
-                self._client.xadd(self._keys.inbox, {FIELD: chunk.encode()}, maxlen=64)
-                while answer := self._pop(self._keys.reply(chunk.batch)):
-                    if answer.index == chunk.index:
+                self.client.xadd(self._keys.inbox, entry, maxlen=64)
+                while answer := self._pop(self._keys.reply(sender)):
+                    if answer.index == index:
                         if answer.error:
                             raise UserError(answer.error)
-                        return
-                if self._client.exists(self._keys.head) and self.head().state != "running":
-                    cause = "the run ended"
-                    break
+                        return None
+                if self.client.exists(self._keys.head) and self.head().state != "running":
+                    return "the run ended"
             except Outage as error:
                 cause = f"Redis is out of reach ({brief(error)})"
                 time.sleep(1)
-        outcome = "The prompts may have been stored: check `russet status`" if chunk.sizes else "Nothing was enqueued"
-        raise UserError(f"Enqueueing stopped because {cause}. {outcome}, and try again once the run is live.")
+        return cause
 
-    def _pop(self, key: str) -> ChunkReply | None:
-        popped: Any = self._client.blpop([key], timeout=RESEND_AFTER)
-        return ChunkReply.decode(popped[1]) if popped else None
+    def _pop(self, key: str) -> Reply | None:
+        popped: Any = self.client.blpop([key], timeout=RESEND_AFTER)
+        return Reply.decode(popped[1]) if popped else None
 
     def _decode(self, kind: type[Kind], data: bytes | None) -> Kind:
         if data is None:

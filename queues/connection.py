@@ -13,6 +13,8 @@ TIMEOUT = 10.0
 BLOCK_MS = 500
 FIELD = b"json"
 """The stream field that holds a message."""
+ORDER = b"order"
+"""The one that holds an order, in the inbox."""
 
 Outage = (RedisError, OSError)
 Fields = dict[bytes, bytes]
@@ -57,10 +59,10 @@ def reach(url: str) -> Redis:
     return client
 
 
-def read(client: Redis, cursors: dict[str, bytes], block_ms: int | None = BLOCK_MS) -> Iterator[tuple[str, Fields]]:
+def read(client: Redis, cursors: dict[str, bytes], count: int | None = None) -> Iterator[tuple[str, Fields]]:
     """The entries after each stream's cursor, all as of one moment. Moves the cursors."""
     streams: Any = cursors
-    reply: Any = client.xread(streams, block=block_ms)
+    reply: Any = client.xread(streams, count=count, block=BLOCK_MS)
     for key, entries in reply.items() if isinstance(reply, Mapping) else reply or ():
         # With `protocol=3` in the URL, each stream's entries come inside one more list.
         for entry_id, fields in entries[0] if entries and isinstance(entries[0], list) else entries:

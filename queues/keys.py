@@ -9,12 +9,22 @@ RUNS = "russet:runs"
 LISTED_FOR = 86_400
 
 
+def credential_of(worker: str) -> str:
+    """An invited worker's id is its invite's name, a dot, and the rest. No other id has a dot."""
+    name, dot, _ = worker.partition(".")
+    return name if dot else OPERATOR
+
+
 @dataclass(frozen=True)
 class Keys:
     run: str
 
     def _key(self, name: str) -> str:
         return f"russet:{{{self.run}}}:{name}"
+
+    @property
+    def everything(self) -> str:
+        return self._key("*")
 
     @property
     def term(self) -> str:
@@ -45,15 +55,20 @@ class Keys:
     def reply(self, batch: str) -> str:
         return self._key(f"reply:{batch}")
 
-    @property
-    def heartbeats(self) -> str:
-        return self._key(f"{OPERATOR}:heartbeats")
+    def of(self, credential: str, name: str) -> str:
+        return self._key(f"c:{credential}:{name}")
+
+    def heartbeats(self, credential: str = OPERATOR) -> str:
+        return self.of(credential, "heartbeats")
+
+    def account(self, credential: str) -> str:
+        return self.of(credential, "account")
 
     def jobs(self, worker: str) -> str:
-        return self._key(f"{OPERATOR}:jobs:{worker}")
+        return self.of(credential_of(worker), f"jobs:{worker}")
 
     def records(self, worker: str) -> str:
-        return self._key(f"{OPERATOR}:records:{worker}")
+        return self.of(credential_of(worker), f"records:{worker}")
 
     def receipts(self, worker: str) -> str:
-        return self._key(f"{OPERATOR}:receipts:{worker}")
+        return self.of(credential_of(worker), f"receipts:{worker}")

@@ -18,6 +18,12 @@ Identifier = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,80}$")]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Note = Annotated[str, Field(max_length=1000)]
 
+Reference = list[dict[int, float]]
+"""At each of the probe's last positions: the likeliest tokens, with their log-probabilities."""
+PROBED, TOP = 8, 16
+LARGEST_FROM_WORKER = 1 << 19
+"""Bytes in a heartbeat or a record's header."""
+
 
 class Unreadable(ValueError):
     """Bytes that are not the message that was expected."""
@@ -62,10 +68,17 @@ class Spec(Message):
     temperature: float
     env: dict[str, Any]
     env_version: int
+    probe: list[int]
+    """The tokens on which a worker checks its engine against the head's reference."""
 
     @property
     def digest(self) -> str:
         return xxhash.xxh3_64_hexdigest(self.encode())
+
+
+class GateAddress(BaseModel):
+    address: str
+    certificate: str
 
 
 class Head(Message):
@@ -81,6 +94,11 @@ class Head(Message):
     """The retained anchors and deltas."""
     urls: dict[str, str] = Field(default_factory=dict)
     """Where to read each object of the store that a worker may need, by key."""
+    paths: dict[str, str] = Field(default_factory=dict)
+    """The same at the run's own listener, if it serves its store."""
+    gate: GateAddress | None = None
+    reference: Reference = Field(default_factory=list)
+    """At `version`."""
 
 
 class Task(BaseModel):
@@ -104,6 +122,8 @@ class Job(Message):
     tasks: list[Task] = Field(default_factory=list)
     withdrawn: dict[int, str] = Field(default_factory=dict)
     """Lease to reason."""
+    refusal: str | None = None
+    """Why this worker will get no more work."""
 
 
 class Heartbeat(Message):
@@ -123,7 +143,7 @@ class Heartbeat(Message):
     slots: Annotated[int, Field(ge=0, le=1 << 20)] = 0
     """Samples that it will hold at once, decoding or next in line."""
     last_job: Count = 0
-    holding: dict[Count, Count | None] = Field(default_factory=dict)
+    holding: dict[Count, Count | None] = Field(default_factory=dict, max_length=8192)
     """Lease to the version that its decoding began with, or None before it begins."""
     pulse: Count = 0
     """Grows while the decoding thread runs."""
@@ -150,6 +170,14 @@ class Chunk(Message):
     """On the last chunk only: the number of prompts in each."""
 
 
-class ChunkReply(Message):
-    index: int
+class Order(Message):
+    """Make or replace an invite, or with no hash, revoke it."""
+
+    id: Identifier
+    name: Identifier
+    hashed: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
+
+
+class Reply(Message):
+    index: int = 0
     error: str | None = None

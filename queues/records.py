@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import safetensors
 import safetensors.numpy
+import xxhash
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
@@ -40,6 +41,8 @@ class SampleHeader(BaseModel):
 class Record(Message):
     lease: Count
     spec: Note
+    prompt: Note
+    """Digest of the tokens that the samples follow."""
     first_version: Count
     last_version: Count
     samples: list[SampleHeader] = Field(default_factory=list)
@@ -65,6 +68,10 @@ class Group:
         return len({sample.reward for sample in self.samples}) == 1
 
 
+def prompt_digest(tokens: list[int]) -> str:
+    return xxhash.xxh3_64_hexdigest(np.array(tokens, "<i8").tobytes())
+
+
 def pack(samples: list[Sample]) -> tuple[list[SampleHeader], bytes]:
     headers = [SampleHeader(length=len(s.tokens), reward=s.reward, outcome=s.outcome, stop=s.stop) for s in samples]
     arrays = {name: np.concatenate([getattr(sample, name) for sample in samples]) for name in _DTYPES}
@@ -74,12 +81,13 @@ def pack(samples: list[Sample]) -> tuple[list[SampleHeader], bytes]:
 def unpack(record: Record, body: bytes) -> list[Sample]:
     try:
         arrays = safetensors.numpy.load(body)
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+    except (safetensors.SafetensorError, LookupError, TypeError, AttributeError, ValueError) as error:
         raise Rejected(Verdict.MALFORMED, f"its arrays cannot be read: {brief(error)}") from error
     total = sum(header.length for header in record.samples)
     for name, dtype in _DTYPES.items():
         if name not in arrays or arrays[name].dtype != dtype or arrays[name].shape != (total,):
             raise Rejected(Verdict.MALFORMED, f"`{name}` is not {total} values of {dtype.__name__}")
+    arrays["mask"] = arrays["mask"].view(np.uint8) != 0  # Any byte can arrive as a bool.
     samples, start = [], 0
     for header in record.samples:
         tokens, logprobs, mask = (arrays[name][start : start + header.length] for name in _DTYPES)

@@ -2,18 +2,20 @@
 
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from redis import Redis, WatchError
 from redis.client import Pipeline
 
-from russet.queues.connection import FIELD, after, read
-from russet.queues.keys import LISTED_FOR, RUNS, Keys
-from russet.queues.messages import Chunk, ChunkReply, Head, Heartbeat, Job, Receipt, Unreadable
-from russet.queues.summary import Summary
+from russet.queues.connection import FIELD, ORDER, read
+from russet.queues.keys import LISTED_FOR, OPERATOR, RUNS, Keys, credential_of
+from russet.queues.messages import LARGEST_FROM_WORKER, Chunk, Head, Heartbeat, Job, Order, Receipt, Reply, Unreadable
+from russet.queues.summary import Summary, accounts
 
 ALIVE_TTL = 20
+READ_AT_ONCE = 256
 KEPT_JOBS = 32
 """A job trimmed before its worker reads it is noticed from the heartbeat, and reissued."""
 KEPT_RECEIPTS = 1000
@@ -50,7 +52,7 @@ class RunPort:
         self._keys = Keys(run)
         self._term = term
         self._cursors: dict[str, bytes] = {}
-        self._untrimmed: dict[str, bytes] = {}
+        self._read: dict[str, list[bytes]] = {}
         self._inbox = {self._keys.inbox: b"0"}
 
     def claim(self) -> None:
@@ -60,33 +62,40 @@ class RunPort:
                 pipe.multi()
                 pipe.set(self._keys.term, self._term)
                 # A request to stop an earlier term is not meant for this one.
-                pipe.delete(self._keys.stop, self._keys.heartbeats)
+                pipe.delete(self._keys.stop, self._keys.heartbeats())
                 pipe.execute()
                 # Entry ids come from the server's clock, and a new server's may be behind.
                 self._cursors, self._inbox = {}, {self._keys.inbox: b"0"}
 
-    def receive(self, workers: Iterable[str]) -> Incoming:
-        """Wait briefly for heartbeats, and for records from these workers."""
+    def receive(self, workers: Iterable[str], invites: Iterable[str] = ()) -> Incoming:
+        """Wait briefly for these workers' records, and for the operator's and these invites' heartbeats."""
         senders = {self._keys.records(worker): worker for worker in workers}
-        cursors = self._cursors = {key: self._cursors.get(key, b"0") for key in [*senders, self._keys.heartbeats]}
+        beating = {self._keys.heartbeats(credential): credential for credential in (OPERATOR, *invites)}
+        cursors = self._cursors = {key: self._cursors.get(key, b"0") for key in [*senders, *beating]}
         incoming = Incoming()
-        for key, fields in read(self.client, cursors):
-            self._untrimmed[key] = cursors[key]
+        for key, fields in read(self.client, cursors, READ_AT_ONCE):
+            self._read.setdefault(key, []).append(cursors[key])
+            message = fields.get(FIELD, b"")
             if key in senders:
-                incoming.records.append((senders[key], fields.get(FIELD, b""), fields.get(b"arrays", b"")))
+                incoming.records.append((senders[key], message, fields.get(b"arrays", b"")))
                 continue
             try:
-                heartbeat = Heartbeat.decode(fields.get(FIELD, b""))
+                heartbeat = Heartbeat.decode(message[:LARGEST_FROM_WORKER])
             except Unreadable:
                 continue  # It names nobody to answer. A worker of another format cannot read the head, and says so.
-            incoming.heartbeats[heartbeat.worker] = heartbeat
+            if credential_of(heartbeat.worker) == beating[key] and not heartbeat.worker.startswith(f"{OPERATOR}."):
+                incoming.heartbeats[heartbeat.worker] = heartbeat
+        # A heartbeat that is ahead of its worker's records would make them look lost.
+        for key, worker in senders.items():
+            if len(self._read.get(key, ())) >= READ_AT_ONCE:
+                incoming.heartbeats.pop(worker, None)
         return incoming
 
     def trim(self) -> None:
         """Delete what `receive` has returned."""
-        if self._untrimmed:
-            untrimmed, self._untrimmed = self._untrimmed, {}
-            self._write(trimmed=untrimmed)
+        if self._read:
+            entries, self._read = self._read, {}
+            self._write(deleted=entries)
 
     def send(self, outgoing: Outgoing) -> None:
         self._write(outgoing)
@@ -101,20 +110,20 @@ class RunPort:
         request: Any = self.client.get(self._keys.stop)
         return None if request is None else str(request.decode())
 
-    def receive_chunks(self) -> list[Chunk]:
-        chunks = []
-        inbox = self._inbox
-        entries = list(read(self.client, inbox))
-        for _, fields in entries:
-            try:
-                chunks.append(Chunk.decode(fields.get(FIELD, b"")))
-            except Unreadable:
-                continue  # Its sender cannot read the head either, and says so.
-        if entries:
-            self._write(trimmed=inbox)
-        return chunks
+    def receive_inbox(self) -> list[Chunk | Order]:
+        messages: list[Chunk | Order] = []
+        inbox, ids = self._inbox, []
+        for key, fields in read(self.client, inbox):
+            ids.append(inbox[key])
+            with suppress(Unreadable):  # Its sender cannot read the head either, and says so.
+                messages.append(
+                    Order.decode(fields[ORDER]) if ORDER in fields else Chunk.decode(fields.get(FIELD, b""))
+                )
+        if ids:
+            self._write(deleted={self._keys.inbox: ids})
+        return messages
 
-    def reply(self, batch: str, reply: ChunkReply) -> None:
+    def reply(self, batch: str, reply: Reply) -> None:
         key = self._keys.reply(batch)
         pipe = self.client.pipeline()
         pipe.rpush(key, reply.encode())
@@ -128,14 +137,14 @@ class RunPort:
             raise Superseded
         return None if term is None else int(term)
 
-    def _write(self, outgoing: Outgoing | None = None, trimmed: dict[str, bytes] | None = None) -> None:
+    def _write(self, outgoing: Outgoing | None = None, deleted: dict[str, list[bytes]] | None = None) -> None:
         keys = self._keys
         with self.client.pipeline() as pipe:
             if self._watch_term(pipe) != self._term:
                 raise Emptied
             pipe.multi()
-            for key, cursor in (trimmed or {}).items():
-                pipe.xtrim(key, minid=after(cursor), approximate=False)
+            for key, ids in (deleted or {}).items():
+                pipe.xdel(key, *ids)
             if outgoing:
                 posts = [(keys.jobs(worker), job.encode(), KEPT_JOBS) for worker, job in outgoing.jobs]
                 posts += [(keys.receipts(worker), each.encode(), KEPT_RECEIPTS) for worker, each in outgoing.receipts]
@@ -147,6 +156,9 @@ class RunPort:
                     pipe.xadd(keys.head, {FIELD: outgoing.head.encode()}, maxlen=1, approximate=False)
                 if outgoing.summary:
                     pipe.set(keys.summary, outgoing.summary.encode())
+                    for credential, account in accounts(outgoing.summary).items():
+                        if credential in outgoing.summary.invites:
+                            pipe.set(keys.account(credential), account.encode())
                     pipe.set(keys.alive, self._term, ex=ALIVE_TTL)
             try:
                 pipe.execute()

@@ -1,9 +1,11 @@
 """Where a run stands: the content of summary.json, and of the copy in Redis."""
 
+from collections import defaultdict
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from russet.queues.keys import OPERATOR, credential_of
 from russet.queues.messages import Message, State
 from russet.queues.verdicts import DROPS
 
@@ -31,6 +33,8 @@ class WorkerSummary(BaseModel):
     """Tokens sampled, evaluation included."""
     receipts: dict[str, int] = Field(default_factory=dict)
     withdrawn: int = 0
+    details: dict[str, str] = Field(default_factory=dict)
+    """The last reason given for each kind of drop, and for a withdrawal."""
     present: bool = False
     leases: int = 0
     version: int | None = None
@@ -42,6 +46,27 @@ class WorkerSummary(BaseModel):
     """Seconds from the publishing of its version until it reported holding it."""
     seen_at: float = 0.0
     """When it was last present, in Unix time."""
+
+
+class Standing(BaseModel):
+    """How an invite, or one of the operator's workers, has done in verification."""
+
+    name: str
+    verified: int = 0
+    conclusive: int = 0
+    failed: int = 0
+    streak: int = 0
+    """Conclusive passes since the last failure."""
+    strikes: int = 0
+    last_failure: str | None = None
+    quarantined: bool = False
+
+
+class Account(Message):
+    """All that one credential may know of a run's summary."""
+
+    workers: list[WorkerSummary] = Field(default_factory=list)
+    standings: list[Standing] = Field(default_factory=list)
 
 
 class Score(BaseModel):
@@ -81,6 +106,8 @@ class Recent(BaseModel):
     dropped: dict[str, int] = Field(default_factory=dict)
     mismatch: float | None = None
     """The last `fresh_mismatch` that there was."""
+    blamed: str | None = None
+    """The last failed verification, while most workers are failing theirs."""
     seconds: float = 0.0
     """How much time the next two rest on."""
     trainer_waiting: float = 0.0
@@ -131,6 +158,8 @@ class Summary(Message):
     work: Work = Field(default_factory=Work)
     recent: Recent = Field(default_factory=Recent)
     last_step: StepMetrics | None = None
+    invites: list[str] = Field(default_factory=list)
+    standings: list[Standing] = Field(default_factory=list)
     metrics_url: str | None = None
 
     def without_trainer(self) -> "Summary":
@@ -144,3 +173,13 @@ class Summary(Message):
                 "workers": [worker.model_copy(update={"present": False}) for worker in self.workers],
             }
         )
+
+
+def accounts(summary: Summary) -> dict[str, Account]:
+    """By credential."""
+    found: dict[str, Account] = defaultdict(Account)
+    for worker in summary.workers:
+        found[credential_of(worker.id)].workers.append(worker)
+    for standing in summary.standings:
+        found[standing.name if standing.name in found else OPERATOR].standings.append(standing)
+    return dict(found)

@@ -27,12 +27,12 @@ MEANINGS = {
     Verdict.SUPERSEDED: "The run was not waiting for it any more. Its prompt is not lost.",
     Verdict.DUPLICATE: "It had already arrived, and the first copy counted.",
     Verdict.WRONG_SIZE: "It has the wrong number of samples. Install the trainer's russet on the worker.",
-    Verdict.WRONG_SPEC: "It was made with other settings or weights than the run's. Restart the worker.",
+    Verdict.WRONG_SPEC: "It was made with another prompt, settings or weights than the run's. Restart the worker.",
     Verdict.MALFORMED: "Its record cannot be read. Install the trainer's russet on the worker.",
     Verdict.TOO_LONG: "It is past the length limit, or did not fit the worker's memory. Lower rollout.max_new_tokens.",
     Verdict.ENV_ERROR: "The environment raised an error. The worker's log has it.",
-    Verdict.BAD_REWARD: "The grader gave something other than a finite number. Fix the grader.",
-    Verdict.BAD_LOGPROBS: "Its log-probabilities or its gradient are not finite. Lower train.learning_rate.",
+    Verdict.BAD_REWARD: "Its reward is not a finite number, or not what the trainer's grader gives. Fix the grader.",
+    Verdict.BAD_LOGPROBS: "Its log-probabilities are not the model's, or gave no finite gradient. Run `russet doctor`.",
 }
 
 

@@ -1,12 +1,12 @@
-"""A worker's side of Redis. It writes only its own records and heartbeats."""
+"""A worker's side of Redis. It writes its own records and heartbeats, and deletes the jobs and receipts it has read."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from redis import Redis
 
-from russet.queues.connection import FIELD, Outage, read
-from russet.queues.keys import Keys
+from russet.queues.connection import FIELD, Outage, after, read
+from russet.queues.keys import Keys, credential_of
 from russet.queues.messages import Head, Heartbeat, Job, Receipt
 from russet.queues.records import Record
 
@@ -21,9 +21,11 @@ class WorkerPort:
         self._keys = Keys(run)
         self._records = self._keys.records(worker)
         self._receipts = self._keys.receipts(worker)
+        self._heartbeats, self._jobs = self._keys.heartbeats(credential_of(worker)), self._keys.jobs(worker)
+        self._trimmed: dict[str, bytes] = {}
         self._kinds: dict[str, type[Head | Job | Receipt]] = {
             self._keys.head: Head,
-            self._keys.jobs(worker): Job,
+            self._jobs: Job,
             self._receipts: Receipt,
         }
         self._cursors: dict[str, bytes] = {}
@@ -49,6 +51,10 @@ class WorkerPort:
             pipe.xadd(self._records, {FIELD: record.encode(), b"arrays": body})
         if records:
             pipe.expire(self._records, RECORDS_TTL)
-        pipe.xadd(self._keys.heartbeats, {FIELD: heartbeat.encode()}, maxlen=KEPT_HEARTBEATS)
+        pipe.xadd(self._heartbeats, {FIELD: heartbeat.encode()}, maxlen=KEPT_HEARTBEATS)
+        for key in (self._jobs, self._receipts):
+            if (cursor := self._cursors.get(key, b"0")) != self._trimmed.get(key, b"0"):
+                self._trimmed[key] = cursor
+                pipe.xtrim(key, minid=after(cursor), approximate=False)
         pipe.exists(self._keys.alive)
         return bool(pipe.execute()[-1])

@@ -25,37 +25,40 @@ STARTUP = 120.0
 
 class FolderAccess:
     def __init__(self, path: Path) -> None:
-        self._folder = RunFolder(path)
+        self.folder = RunFolder(path)
 
     def summary(self) -> Summary:
-        return self._folder.summary()
+        return self.folder.summary()
 
     def port(self) -> ClientPort:
         """The line to a live run."""
         deadline = time.monotonic() + STARTUP
         while True:
-            run_file = self._folder.existing_run()
-            if not self._folder.in_use():
+            run_file = self.folder.existing_run()
+            if not self.folder.in_use():
                 raise _not_live(self.summary())
             with suppress(UserError, *Outage):
                 port = ClientPort(connect(run_file.redis_url), run_file.run)
                 if (head := port.head()).term == run_file.term and head.state == "running":
                     return port
             if time.monotonic() > deadline:
-                raise UserError(f"The trainer in {self._folder.path} does not answer. See its logs, and try again.")
+                raise UserError(f"The trainer in {self.folder.path} does not answer. See its logs, and try again.")
             time.sleep(POLL)
 
     def export(self, version: int | None, out: Path) -> int:
-        run_file = self._folder.existing_run()
-        store = open_store(self._folder.store_location(run_file), run_file.run)
-        files = {path.name: file_digest(path) for path in self._folder.description.glob("[!.]*")}
+        run_file = self.folder.existing_run()
+        store = open_store(self.folder.store_location(run_file), run_file.run)
+        files = {path.name: file_digest(path) for path in self.folder.description.glob("[!.]*")}
         return export(chain.from_listing(store.sizes(chain.PREFIX)), files, store.url, version, out)
 
+    def redis_url(self) -> str:
+        return self.folder.existing_run().redis_url
+
     def report(self) -> str:
-        return self._folder.report(self.summary())
+        return self.folder.report(self.summary())
 
     def wait_until_gone(self) -> None:
-        while self._folder.in_use():
+        while self.folder.in_use():
             time.sleep(POLL)
 
 
@@ -65,7 +68,10 @@ class RedisAccess:
         runs = [run] if run else live_runs(client)
         if len(runs) != 1:
             raise UserError(f"Say which run with --run. Live in this Redis: {', '.join(runs) or 'none'}.")
-        self._port = ClientPort(client, runs[0])
+        self._port, self._url = ClientPort(client, runs[0]), url
+
+    def redis_url(self) -> str:
+        return self._url
 
     def summary(self) -> Summary:
         return self._port.summary()

@@ -17,7 +17,7 @@ import typer
 from redis import RedisError
 from rich.live import Live
 
-from russet import access
+from russet import access, fleet_commands
 from russet.environments.config import EnvSection
 from russet.environments.protocol import Grade, checked_grade
 from russet.environments.registry import load_environment
@@ -26,7 +26,8 @@ from russet.export import save_report
 from russet.files import Journal
 from russet.folder import RunFolder
 from russet.monitoring.status import account, closing_lines, headline, status_view
-from russet.monitoring.terminal import Notices, console, plain
+from russet.monitoring.terminal import Notices, plain
+from russet.options import Folder, Redis, Run, Store, err, out
 from russet.producers.enqueue import enqueue as send_prompts
 from russet.producers.readers import read_prompts, read_rows
 from russet.producers.rows import to_graded
@@ -34,11 +35,6 @@ from russet.producers.sources import find_files
 from russet.recipe import read_overrides, read_recipe
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-out, err = console(), console(stderr=True)
-
-Folder = Annotated[Path | None, typer.Option("--dir", metavar="DIR", help="The run's folder.")]
-Redis = Annotated[str | None, typer.Option(metavar="URL", help="The run's Redis. Or set RUSSET_REDIS_URL.")]
-Run = Annotated[str | None, typer.Option(metavar="ID", help="The run's id, with --redis.")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -65,17 +61,25 @@ def train(
     redis: Annotated[
         str | None, typer.Option(metavar="URL", envvar="RUSSET_REDIS_URL", help="Default: its own.")
     ] = None,
-    store: Annotated[
-        str | None, typer.Option(metavar="URL", help="A folder, s3://BUCKET/PREFIX or r2://BUCKET/PREFIX.")
-    ] = None,
+    store: Store = None,
     metrics: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where to serve /metrics.")] = None,
+    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Open the run, with TLS, to invites.")] = None,
+    advertise: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="How others reach --listen.")] = None,
 ) -> None:
     """Start a run, or resume the one in DIR."""
     from russet.launch import Term, logging_to
     from russet.preflight import Request, preflight, settle_recipe
 
     request = Request(
-        Path(recipe).stem, read_recipe(recipe), read_overrides(assignments or ()), workers, redis, store, metrics
+        Path(recipe).stem,
+        read_recipe(recipe),
+        read_overrides(assignments or ()),
+        workers,
+        redis,
+        store,
+        metrics,
+        listen,
+        advertise,
     )
     home = RunFolder(folder or Path("runs", request.name))
     earlier = home.run_file()
@@ -239,6 +243,9 @@ def boards(
     else:
         changed = push(grafana, token, prometheus)
         out.print(f"Pushed: {', '.join(changed)}." if changed else "Grafana already has all of it.")
+
+
+app.add_typer(fleet_commands.app)
 
 
 def main() -> None:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from russet.errors import UserError, brief
 from russet.files import replacing
-from russet.weights.chain import Link, model_key
-from russet.weights.downloads import download_model_files
+from russet.weights.chain import Link
+from russet.weights.downloads import download, download_model_files
 from russet.weights.planes import Mismatch
 from russet.weights.rebuild import rebuild
 
@@ -51,7 +51,7 @@ def export(
     try:
         with new_folder(out) as folder:
             rebuild(links, version, url, folder / "model.safetensors")
-            download_model_files(files, {model_key(name): url(model_key(name)) for name in files}, folder)
+            download_model_files(files, lambda key, path: download(url(key), path), folder)
     except Mismatch as error:
         raise UserError(f"Version {version} cannot be exported: {error}. Try another --version.") from error
     return version

@@ -1,6 +1,7 @@
 """Writing files so that a crash leaves the old or the new one, and opening text as people save it."""
 
 import codecs
+import errno
 import io
 import os
 import secrets
@@ -44,8 +45,11 @@ class Journal:
         self._path = path
 
     def append(self, row: dict[str, Any]) -> None:
-        with self._path.open("ab") as file:
-            file.write(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE))
+        line = orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE)
+        with self._path.open("ab", buffering=0) as file:
+            if (written := file.write(line)) < len(line):
+                file.truncate(file.tell() - written)  # Or the next row would be glued to half of this one.
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """Up to the first line that a crash left unfinished."""

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from russet.errors import UserError, brief
 from russet.files import Journal, replacing
+from russet.listening import Listening
 from russet.queues.messages import Message, Unreadable
 from russet.queues.summary import Summary
 
@@ -41,6 +42,7 @@ class RunFile(Message):
     """None for the folder `store` beside this file."""
     redis_url: str
     own_redis: bool
+    listening: Listening | None = None
 
 
 def new_run_id(name: str) -> str:
@@ -53,6 +55,7 @@ class RunFolder:
         self.path = path.expanduser()
         self.model = self.path / "model"
         self.held_out = Journal(self.path / "held-out.jsonl")
+        self.invites = self.path / "invites.json"
         self.logs = self.path / "logs"
         self.worker_env = self.path / "worker.env"
         self.description = self.path / "description"

@@ -20,6 +20,7 @@ from russet.errors import UserError, brief
 from russet.export import new_folder, save_report
 from russet.files import Journal, replacing
 from russet.folder import RunFolder, worker_variables
+from russet.listening import identity_file, open_gate
 from russet.local_workers import LocalWorkers, trainer_threads
 from russet.models.source import describe
 from russet.monitoring.diagnosis import explain_drought
@@ -30,22 +31,27 @@ from russet.producers.admission import Window
 from russet.producers.desk import Desk, Patience
 from russet.producers.dispatcher import Dispatcher, Rules
 from russet.producers.fleet import Fleet
+from russet.producers.invitations import Invitations
 from russet.producers.ledger import Cut, Ledger
 from russet.producers.service import Service
 from russet.producers.sources import has_own_prompts
+from russet.producers.trust import Trust
 from russet.queues.batches import Ending
 from russet.queues.client_port import snapshot
 from russet.queues.connection import connect
+from russet.queues.invites import pack_certificate
+from russet.queues.messages import GateAddress
 from russet.queues.run_port import RunPort, latest_term
 from russet.queues.summary import StoredVersion, Summary
 from russet.redis_server import RedisServer
-from russet.specs import HeadWriter, make_spec, prompt_tokens
+from russet.specs import HeadWriter, grade_tokens, make_spec, prompt_tokens
 from russet.trainer.checkpoints import Checkpoints, Manifest
 from russet.trainer.history import History
 from russet.trainer.intake import check_record
 from russet.weights.anchors import write_source
 from russet.weights.chain import Link, model_key
 from russet.weights.publisher import Publisher
+from russet.weights.stores import FolderStore
 
 if TYPE_CHECKING:
     from russet.trainer.loop import Trainer
@@ -119,6 +125,7 @@ class Term:
             Ledger(cut, len(plan.backlog)),
             Fleet(earlier),
             Window(recipe.train.groups_per_step, recipe.train.max_staleness, recipe.train.steps, start.step),
+            Trust(recipe.verify, earlier.standings),
         )
         summary = Summary(run=run, term=term, steps=start.step, eval=start.scores, target_steps=recipe.train.steps)
         self._desk = Desk(
@@ -135,8 +142,11 @@ class Term:
         self._publisher = Publisher(
             plan.store, recipe.weights, folder.path, recipe.train.max_idle, self._announce, self._fail, above
         )
-        self._head = HeadWriter(term, self._spec, plan.store)
-        self._service = Service(self._desk, port, plan.backlog, self._tokenise, self._head, self._save_summary)
+        self._head = HeadWriter(term, self._spec, plan.store, *self._listen(stack))
+        invitations = Invitations(folder.invites, run)
+        self._service = Service(
+            self._desk, port, plan.backlog, invitations, self._tokenise, self._head, self._save_summary
+        )
         self._service.on_broken_route = self._publisher.repair
         scrape = functools.partial(snapshot, client, lambda: [self._desk.summary()])
         url = stack.enter_context(serving(scrape, plan.metrics or TRAINER_ADDRESS, or_any_port=not plan.metrics))
@@ -145,12 +155,24 @@ class Term:
         self._service.start()
         folder.started()
 
+    def _listen(self, stack: ExitStack) -> tuple[GateAddress | None, str | None]:
+        """Open the gate, if there is to be one. Returns its address, and its secret if it serves the store."""
+        run_file, store, path = self._plan.run_file, self._plan.store, self._folder.path
+        if not (listening := run_file.listening):
+            return None, None
+        served = store.root if isinstance(store, FolderStore) else None
+        stack.enter_context(closing(open_gate(listening, path, run_file.redis_url, served)))
+        certificate = pack_certificate(identity_file(path, listening.advertise).read_text())
+        return GateAddress(address=listening.advertise, certificate=certificate), listening.secret if served else None
+
     def _introduce(self) -> None:
         plan, path = self._plan, self._folder.path
         verb = f"Resuming at step {self._start.step}:" if plan.run_file.term else "Starting"
         log.info("%s run %s in %s. Weights go to %s.", verb, plan.run_file.run, path, plan.store)
         log.info("Metrics are at %s.", self._desk.summary().metrics_url)
-        if not plan.workers:
+        if listening := plan.run_file.listening:
+            log.info("Listening as %s. Invite a machine with: russet invite NAME --dir %s", listening.advertise, path)
+        elif not plan.workers:
             log.info("Start a worker with: set -a; . %s; set +a; rq worker", self._folder.worker_env.absolute())
         if not len(plan.backlog):
             log.info("Add prompts with: russet enqueue FILE --dir %s", path)
@@ -182,6 +204,7 @@ class Term:
 
         from russet.models.devices import best_device
         from russet.models.network import Network
+        from russet.trainer.audit import Auditor
         from russet.trainer.learner import Learner
         from russet.trainer.loop import Trainer
 
@@ -197,8 +220,16 @@ class Term:
         for key, tensor in self._checkpoint.tensors() if self._checkpoint else ():
             learner.restore(key, tensor)
         log.debug("Training on %s", device)
-        parts = (learner, self._desk, self._publisher, self._checkpoints, self._history)
-        return Trainer(*parts, recipe.train, recipe.eval, self._start, progress.report)
+        grade = functools.partial(grade_tokens, self._plan.environment, self._tokenizer, self._spec)
+        parts = (
+            learner,
+            Auditor(network, self._spec, grade),
+            self._desk,
+            self._publisher,
+            self._checkpoints,
+            self._history,
+        )
+        return Trainer(*parts, recipe.train, recipe.eval, self._start, progress.report, self._head.expect)
 
     def _conclude(self, workers: LocalWorkers) -> Summary:
         ending = self._desk.ending

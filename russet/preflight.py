@@ -9,6 +9,7 @@ from russet.environments.protocol import Environment, Prompt
 from russet.environments.registry import load_environment
 from russet.errors import UserError
 from russet.folder import RunFile, RunFolder, new_run_id
+from russet.listening import settle_listening
 from russet.models.source import ModelSource, locate
 from russet.monitoring.exporter import serving
 from russet.producers.backlog import RECIPE_BATCH, Backlog
@@ -35,6 +36,8 @@ class Request:
     redis: str | None = None
     store: str | None = None
     metrics: str | None = None
+    listen: str | None = None
+    advertise: str | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,10 @@ def preflight(request: Request, folder: RunFolder) -> Plan:
     external = request.redis or (earlier.redis_url if earlier and not earlier.own_redis else None)
     if earlier and earlier.own_redis and external == earlier.redis_url:
         external = None
+    if external and (request.listen or request.advertise):
+        raise UserError("--listen opens the run's own Redis. Leave it out, or leave out --redis.")
+    before = earlier.listening if earlier and not external else None
+    listening = settle_listening(request.listen, request.advertise, before)
     if external:
         reach(external).close()
     workers = request.workers if request.workers is not None else 0 if external else 1
@@ -123,5 +130,6 @@ def preflight(request: Request, folder: RunFolder) -> Plan:
         store=location,
         redis_url=external or choose_url(earlier.redis_url if earlier and earlier.own_redis else None),
         own_redis=not external,
+        listening=listening,
     )
     return Plan(recipe, run_file, workers, environment, source, store, backlog, prompts, held_out, request.metrics)

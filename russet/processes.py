@@ -54,6 +54,10 @@ class Supervised:
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
 
+    @property
+    def process(self) -> subprocess.Popen[bytes]:
+        return self._child.process
+
     def close(self) -> None:
         self._closing.set()
         self._thread.join()

@@ -15,7 +15,7 @@ from russet.environments.config import EnvSection
 from russet.errors import UserError, brief
 from russet.files import as_text
 from russet.models.config import ModelSection
-from russet.producers.config import DataSection, QueueSection
+from russet.producers.config import DataSection, QueueSection, VerifySection
 from russet.sections import Section
 from russet.trainer.config import EvalSection, TrainSection
 from russet.weights.config import WeightsSection
@@ -49,6 +49,7 @@ class Recipe(Section):
     eval: EvalSection = EvalSection()
     weights: WeightsSection = WeightsSection()
     queue: QueueSection = QueueSection()
+    verify: VerifySection = VerifySection()
 
     def settings(self) -> Settings:
         return dict(_flatten(self.model_dump()))

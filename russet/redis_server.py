@@ -10,6 +10,8 @@ import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import psutil
+
 from russet.errors import UserError
 from russet.processes import Child, Supervised
 from russet.programs import install
@@ -59,6 +61,8 @@ class RedisServer:
         # On standard input, which keeps the password out of process lists.
         config = f'bind {HOST}\nport {parts.port}\nrequirepass {parts.password}\nsave ""\n'
         config += f"dbfilename {secrets.token_hex(8)}.rdb\n"  # Or it would load a dump.rdb that happens to be here.
+        # Whatever an invited worker writes, Redis leaves the trainer its memory.
+        config += f"maxmemory {psutil.virtual_memory().total // 8}\nproto-max-bulk-len 256mb\n"
         self._supervised = Supervised(lambda: Child(command, output, stdin=config), self._on_exit)
         deadline = time.monotonic() + START_TIMEOUT
         with connect(url) as client:
@@ -71,6 +75,10 @@ class RedisServer:
                         self.close()
                         raise UserError(f"The run's Redis did not start. See {output}, or pass --redis.") from None
                     time.sleep(0.02)
+
+    @property
+    def process(self) -> subprocess.Popen[bytes]:
+        return self._supervised.process
 
     def close(self) -> None:
         self._supervised.close()

@@ -4,11 +4,12 @@ import threading
 from pathlib import Path
 
 from russet.environments.chat import Tokenizer
-from russet.environments.protocol import BadPrompt, Environment, Prompt
+from russet.environments.protocol import BadPrompt, Environment, Grade, Prompt, checked_grade
+from russet.gate import signed_path
 from russet.models.source import limits
 from russet.preflight import Plan
 from russet.queues.batches import Ending
-from russet.queues.messages import Head, Spec
+from russet.queues.messages import GateAddress, Head, Reference, Spec
 from russet.weights.chain import Link, model_key
 from russet.weights.downloads import file_digest
 from russet.weights.stores import Store
@@ -27,6 +28,7 @@ def make_spec(plan: Plan, description: Path, tokenizer: Tokenizer) -> Spec:
         stop_ids=sorted(model.stop_ids | ({tokenizer.eos_id} if tokenizer.eos_id is not None else set())),
         env=recipe.env.model_dump(),
         env_version=plan.environment.version,
+        probe=tokenizer.probe()[: model.context - 1],
         **recipe.rollout.model_dump(),
     )
 
@@ -40,16 +42,32 @@ def prompt_tokens(environment: Environment, tokenizer: Tokenizer, spec: Spec, pr
     return tokens
 
 
+def grade_tokens(
+    environment: Environment, tokenizer: Tokenizer, spec: Spec, prompt: Prompt, tokens: list[int]
+) -> Grade:
+    return checked_grade(environment, prompt, tokenizer.decode(tokens[:-1] if tokens[-1] in spec.stop_ids else tokens))
+
+
 class HeadWriter:
     """Makes the head afresh on each call, with newly signed URLs."""
 
-    def __init__(self, term: int, spec: Spec, store: Store) -> None:
-        self._store, self._head, self._links = store, Head(term=term, spec=spec), list[Link]()
+    def __init__(
+        self, term: int, spec: Spec, store: Store, gate: GateAddress | None = None, secret: str | None = None
+    ) -> None:
+        """With a `secret`, the gate serves the store too."""
+        self._store, self._head, self._links = store, Head(term=term, spec=spec, gate=gate), list[Link]()
+        self._secret, self._references = secret, dict[int, Reference]()
         self._lock = threading.Lock()
+
+    def expect(self, version: int, reference: Reference) -> None:
+        with self._lock:
+            self._references[version] = reference
 
     def move(self, version: int, links: list[Link]) -> None:
         with self._lock:
-            self._head, self._links = self._head.model_copy(update={"version": version}), links
+            self._references = {each: kept for each, kept in self._references.items() if each >= version}
+            moved = {"version": version, "reference": self._references.get(version, [])}
+            self._head, self._links = self._head.model_copy(update=moved), links
 
     def end(self, ending: Ending) -> None:
         with self._lock:
@@ -60,4 +78,5 @@ class HeadWriter:
             head, links = self._head, self._links
         keys = [*map(model_key, head.spec.files), *(link.key for link in links)]
         urls = {key: self._store.url(key) for key in keys}
-        return head.model_copy(update={"links": [link.model_dump() for link in links], "urls": urls})
+        paths = {key: signed_path(self._secret, key) for key in keys} if self._secret else {}
+        return head.model_copy(update={"links": [link.model_dump() for link in links], "urls": urls, "paths": paths})

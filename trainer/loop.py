@@ -3,14 +3,16 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol
 
 from russet.models.devices import one_thread_only
 from russet.queues.batches import Batch, Ending
+from russet.queues.messages import Reference
 from russet.queues.records import Group
 from russet.queues.summary import Score, StepMetrics
 from russet.queues.verdicts import Rejected, Verdict
+from russet.trainer.audit import Auditor
 from russet.trainer.checkpoints import CheckpointFailed, Checkpoints, Manifest
 from russet.trainer.config import EvalSection, TrainSection
 from russet.trainer.history import History
@@ -29,7 +31,12 @@ class Groups(Protocol):
     ending: Ending | None
     held_out: int
 
-    def take(self) -> Batch | None: ...
+    @property
+    def verifying(self) -> bool: ...
+
+    def audit(self, check: Callable[[Group], bool]) -> None: ...
+
+    def take(self, check: Callable[[Group], bool]) -> Batch | None: ...
 
     def settle(self, batch: Batch) -> None: ...
 
@@ -47,6 +54,7 @@ class Groups(Protocol):
 @dataclass
 class Trainer:
     learner: Learner
+    auditor: Auditor
     groups: Groups
     publisher: Publisher
     checkpoints: Checkpoints
@@ -56,6 +64,7 @@ class Trainer:
     saved: Manifest
     """The checkpoint that this term starts from, and later the newest."""
     on_progress: Callable[[StepMetrics | Score], None]
+    on_reference: Callable[[int, Reference], None]
     step: int = field(init=False)
     scores: list[Score] = field(init=False)
     consistent: bool = True
@@ -87,6 +96,8 @@ class Trainer:
             self.saved = manifest
 
     def _publish(self) -> int:
+        self.auditor.after_update(self.publisher.version + 1)
+        self.on_reference(self.auditor.version, self.auditor.reference())
         version = self.publisher.publish(self.learner.network.plane)
         if one_thread_only(self.learner.network.device):
             self.publisher.wait_until_read()
@@ -95,7 +106,7 @@ class Trainer:
     def _take(self) -> Batch | None:
         self.groups.note(activity="waiting for groups")
         self._began = time.monotonic()
-        return self.groups.take()
+        return self.groups.take(self.auditor.check)
 
     def _learn(self, batch: Batch) -> bool:
         """Returns whether the batch made a step."""
@@ -112,6 +123,10 @@ class Trainer:
                 self.groups.end(Ending("failed", reason, evaluate=False))
             return False
         self._discarded = 0
+        if self.groups.verifying:
+            # What arrived during the backward pass can still be checked against the very weights that made it.
+            self.groups.audit(self.auditor.check)
+            self.auditor.before_update(batch.groups)
         # The last version was being encoded beside the backward pass, which only reads the weights.
         self.publisher.wait_until_read()
         self.consistent = False
@@ -138,6 +153,8 @@ class Trainer:
             return
         self.groups.note(activity="evaluating")
         if groups := self.groups.evaluate(self.publisher.version):
+            if self.groups.verifying:
+                groups = [replace(each, samples=[self.auditor.regraded(each, each.samples[0])]) for each in groups]
             score = Score(
                 step=self.step,
                 version=self.publisher.version,

@@ -1,13 +1,16 @@
 """The version chain: which objects exist, the cheapest route through them, and which may go."""
 
 import re
-from collections.abc import Iterable, Sequence
-from typing import Literal
+from collections.abc import Callable, Iterable, Sequence
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 PREFIX = "weights/"
+DISK_ADVANTAGE = 20
+"""How many bytes from a worker's own disk cost as much as one from the store."""
 _KEY = re.compile(rf"{PREFIX}(\d+)-([0-9a-f]{{32}})(?:-from-([0-9a-f]{{32}}))?\.safetensors")
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 
 
 class Link(BaseModel):
@@ -16,8 +19,8 @@ class Link(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     version: int
-    digest: str
-    base: str | None = None
+    digest: Digest
+    base: Digest | None = None
     """The digest that a delta applies to; None for an anchor."""
     bytes: int
 
@@ -44,7 +47,9 @@ def from_listing(sizes: dict[str, int]) -> list[Link]:
     return in_order(Link(version=int(m[1]), digest=m[2], base=m[3], bytes=size) for m, size in matches if m)
 
 
-def route(links: Sequence[Link], held: str | None, version: int) -> list[Link] | None:
+def route(
+    links: Sequence[Link], held: str | None, version: int, cached: Callable[[Link], bool] = lambda _: False
+) -> list[Link] | None:
     """The fewest bytes that take weights with digest `held` to `version`; None if nothing does."""
     best: dict[str | None, tuple[int, list[Link]]] = {None: (0, []), held: (0, [])}
     target = None
@@ -53,8 +58,9 @@ def route(links: Sequence[Link], held: str | None, version: int) -> list[Link] |
             target = link.digest
         if link.version <= version and link.base in best:
             cost, path = best[link.base]
-            if link.digest not in best or cost + link.bytes < best[link.digest][0]:
-                best[link.digest] = (cost + link.bytes, [*path, link])
+            cost += link.bytes // DISK_ADVANTAGE if cached(link) else link.bytes
+            if link.digest not in best or cost < best[link.digest][0]:
+                best[link.digest] = (cost, [*path, link])
     return best[target][1] if target and target in best else None
 
 

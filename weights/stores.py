@@ -35,32 +35,34 @@ class Store(Protocol):
 
 class FolderStore:
     def __init__(self, root: Path) -> None:
-        self._root = root.absolute()
+        self.root = root.absolute()
 
     def __str__(self) -> str:
-        return str(self._root)
+        return str(self.root)
 
     def put(self, key: str, source: IO[bytes]) -> None:
         with self._explained("write"):
-            (self._root / key).parent.mkdir(parents=True, exist_ok=True)
-            with replacing(self._root / key) as file:
+            (self.root / key).parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self.root / key) as file:
                 shutil.copyfileobj(source, file, 1 << 22)
 
     def get(self, key: str) -> bytes:
         with self._explained("read"):
-            return (self._root / key).read_bytes()
+            return (self.root / key).read_bytes()
 
     def sizes(self, prefix: str) -> dict[str, int]:
         with self._explained("list"):
-            paths = (path for path in (self._root / prefix).rglob("[!.]*") if path.is_file())
-            return {path.relative_to(self._root).as_posix(): path.stat().st_size for path in paths}
+            # `rglob` would read a folder that cannot be opened as an empty one.
+            walked = os.walk(self.root / prefix, onerror=_raise_unless_absent)
+            paths = (Path(folder, name) for folder, _, names in walked for name in names if not name.startswith("."))
+            return {path.relative_to(self.root).as_posix(): path.stat().st_size for path in paths}
 
     def delete(self, key: str) -> None:
         with self._explained("delete from"):
-            (self._root / key).unlink(missing_ok=True)
+            (self.root / key).unlink(missing_ok=True)
 
     def url(self, key: str) -> str:
-        return (self._root / key).as_uri()
+        return (self.root / key).as_uri()
 
     @contextmanager
     def _explained(self, verb: str) -> Iterator[None]:
@@ -68,8 +70,13 @@ class FolderStore:
             yield
         except OSError as error:
             raise StoreError(
-                f"Cannot {verb} the store {self._root}: {brief(error)}. Check its path, free space and permissions."
+                f"Cannot {verb} the store {self.root}: {brief(error)}. Check its path, free space and permissions."
             ) from error
+
+
+def _raise_unless_absent(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error
 
 
 def default_location(environ: Mapping[str, str] = os.environ) -> str | None:

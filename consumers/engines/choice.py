@@ -3,10 +3,12 @@
 import os
 import platform
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 from russet.consumers.engines.protocol import Engine
+from russet.consumers.memory import Machine
 from russet.errors import UserError
 
 _MODULES = {"mlx": "mlx_lm", "torch": "torch"}
@@ -23,6 +25,11 @@ def engine_name() -> str:
         if find_spec(_MODULES[name]):
             return name
     raise UserError(f"The {candidates[0]} engine is not installed. Install russet with its `{candidates[0]}` extra.")
+
+
+def machine_for(name: str) -> Machine:
+    found: Machine = import_module(f"russet.consumers.engines.{name}_engine").machine()
+    return found
 
 
 def load_engine(name: str, folder: Path, vocabulary: int, dtype: str | None = None) -> Engine:

@@ -7,17 +7,23 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+import psutil
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
 from russet.consumers.engines.protocol import Dice, Draw
+from russet.consumers.memory import Machine
 from russet.errors import brief
 from russet.weights.planes import Bits
 from russet.weights.updates import Patch
 
 PREFILL_CHUNK = 1024
 _ALLOCATION_SIGNS = ("malloc", "insufficient memory", "out of memory", "resource limit")
+
+
+def machine() -> Machine:
+    return Machine(psutil.virtual_memory().total, *((2, 8) if mx.default_device() == mx.gpu else (4, 1)))
 
 
 class MlxEngine:
@@ -29,7 +35,6 @@ class MlxEngine:
         self._model, _ = load_model(folder, lazy=True, strict=False)
         self._vocabulary = vocabulary
         self._cache: list[Any] = []
-        self.groups_at_once = 8 if on_gpu else 1
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._bits: dict[str, Bits] = {}
         parameters = []

@@ -30,9 +30,6 @@ class Draw:
 class Engine(Weights, Protocol):
     """Rows are samples in progress, in order. `admit` and `step` raise MemoryError when an allocation fails."""
 
-    groups_at_once: int
-    """A sensible default for this device."""
-
     def device_memory(self) -> int:
         """Bytes held on an accelerator."""
 

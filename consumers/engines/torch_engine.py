@@ -5,16 +5,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+import psutil
 import torch
 from torch import Tensor
 
 from russet.consumers.engines.protocol import Dice, Draw
 from russet.consumers.engines.torch_cache import Cache, Prefill, Step
+from russet.consumers.memory import Machine
 from russet.errors import brief
 from russet.models.devices import best_device, compute_dtype, one_thread_only, out_of_memory
 from russet.models.network import Network, from_bits, to_bits
 from russet.weights.planes import Bits
 from russet.weights.updates import Patch
+
+
+def machine() -> Machine:
+    device = best_device()
+    if device.type == "cuda":
+        return Machine(torch.cuda.mem_get_info(device)[0], compute_dtype(device).itemsize, 32, card=True)
+    return Machine(psutil.virtual_memory().total, 4, 8)
 
 
 class TorchEngine:
@@ -26,7 +35,6 @@ class TorchEngine:
         self._cache = Cache(device)
         self._turn = threading.Lock() if one_thread_only(device) else nullcontext()
         self.shapes = {name: tuple(parameter.shape) for name, parameter in self._network.parameters.items()}
-        self.groups_at_once = 32 if device.type == "cuda" else 8
 
     def read(self, name: str) -> Bits:
         with self._turn:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from russet.consumers import follower as following
+from russet.consumers.fetcher import Fetcher
 from russet.consumers.follower import Follower
 from russet.specs import HeadWriter
 from russet.weights.config import WeightsSection
@@ -26,7 +27,7 @@ class Line:
         self.folder, self.store, self.shapes = folder, FolderStore(folder / "store"), {"w": (20_000,)}
         self.bits, self.head, self.problems = np.zeros(20_000, np.uint16), None, []
         self.begin(term=1)
-        self.follower = Follower(self, self, SPEC.digest, folder)
+        self.follower = Follower(self, self, SPEC.digest, folder, Fetcher(folder / "cache", 10**6))
 
     def begin(self, term):
         self.writer = HeadWriter(term, SPEC, self.store)

@@ -69,7 +69,7 @@ def test_a_worker_that_loses_redis_says_so_and_gives_up(tmp_path, run_id):
     server = RedisServer(url, tmp_path / "log")
     try:
         worker = start(url, run_id, RUSSET_PATIENCE="3")
-        until(lambda: connect(url).exists(Keys(run_id).heartbeats))
+        until(lambda: connect(url).exists(Keys(run_id).heartbeats()))
     finally:
         server.close()
     status, output = outcome(worker)

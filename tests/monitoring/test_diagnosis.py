@@ -22,6 +22,7 @@ def summary(workers=WORKERS, **recent):
 CASES = {
     "no_workers": (summary(workers=[]), "rq worker"),
     "worker_trouble": (summary(workers=[WORKERS[0].model_copy(update={"problem": "no bucket"})]), "no bucket"),
+    "run_at_fault": (summary(blamed="a sample claims 1"), "russet doctor"),
     "drops": (summary(dropped={"stale": 30, "env_error": 1}), "train.max_staleness"),
     "too_hard": (summary(flat=60), "data.path"),
     "too_easy": (summary(flat=60, flat_reward=0.98), "train.target_reward"),

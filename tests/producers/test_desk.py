@@ -14,7 +14,7 @@ from tests.support.runs import until
 
 
 def desk(bench, folder, max_idle=0.05, timeout=100.0, open_ended=False):
-    held_out = [({"id": number}, [1]) for number in range(2)]
+    held_out = [({"id": number}, [1, 3]) for number in range(2)]
     failures = Journal(folder / "failed.jsonl")
     return Desk(
         bench.dispatcher,
@@ -29,7 +29,7 @@ def desk(bench, folder, max_idle=0.05, timeout=100.0, open_ended=False):
 
 def test_a_run_without_workers_says_so(tmp_path):
     made = desk(Bench(), tmp_path)
-    assert made.take() is None
+    assert made.take(bool) is None
     assert made.ending.state == "stopped"
     assert "there are no workers" in made.ending.reason
 
@@ -44,20 +44,20 @@ def test_a_run_of_flat_groups_names_the_cause_until_its_workers_go(tmp_path, eac
     for _ in range(20):
         bench.dispatcher.lately.accepted(group([each, each]))
     made = desk(bench, tmp_path)
-    assert made.take() is None
+    assert made.take(bool) is None
     assert cause in made.ending.reason
 
     worker.beat(leaving=True)
     made = desk(bench, tmp_path)
     bench.window.last_step = 100
-    assert made.take() is None
+    assert made.take(bool) is None
     assert "there are no workers" in made.ending.reason
 
 
 def test_a_run_with_nothing_to_do_is_not_idle(tmp_path):
     made = desk(Bench(prompts=0), tmp_path, open_ended=True)
     threading.Timer(0.6, setattr, [made, "draining", True]).start()
-    assert made.take() is None
+    assert made.take(bool) is None
     assert made.ending.reason == "all that was enqueued is settled"
 
 
@@ -66,7 +66,7 @@ def test_groups_that_the_run_ends_without_get_receipts_and_their_prompts_wait(tm
     worker = bench.worker()
     bench.turn()
     worker.finish()
-    assert desk(bench, tmp_path).take() is None
+    assert desk(bench, tmp_path).take(bool) is None
     assert (bench.verdicts, bench.ledger.counts().waiting) == (["superseded"], 100)
 
 

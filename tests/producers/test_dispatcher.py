@@ -130,6 +130,15 @@ def test_a_version_that_was_never_published_is_refused():
     assert bench.verdicts == ["wrong_spec"]
 
 
+def test_a_record_cannot_claim_older_weights_than_its_worker_held():
+    bench = Bench()
+    bench.window.move_head(1)
+    worker = bench.worker()
+    bench.turn()
+    worker.finish(first_version=0)
+    assert bench.verdicts == ["wrong_spec"]
+
+
 @pytest.mark.parametrize("fault", ["silent", "hung", "restarted"])
 def test_a_lost_workers_prompts_go_out_first_at_the_cost_of_an_attempt(fault):
     bench, lost = started(groups=2, worker_timeout=30, stall_timeout=30)
@@ -223,7 +232,7 @@ def test_evaluation_goes_first_to_workers_at_its_version_and_is_outside_the_coun
     behind = bench.worker("behind", 1)
     bench.window.move_head(1)
     current = bench.worker("current", 1)
-    evaluation = bench.dispatcher.evaluation = Evaluation(1, [({"id": "x"}, [1]), ({"id": "y"}, [1])])
+    evaluation = bench.dispatcher.evaluation = Evaluation(1, [({"id": "x"}, [1, 3]), ({"id": "y"}, [1, 3])])
     bench.turn()
     assert (current.prompts, behind.prompts) == (["x", "y"], [0])
     current.finish(), current.finish(first_version=0)

@@ -38,7 +38,7 @@ def test_messages_reach_only_their_worker_and_redis_keeps_no_record(client, run_
     incoming = port.receive(["w"])
     assert (incoming.records, incoming.heartbeats) == ([("w", made[0].encode(), made[1])], {"w": BEAT})
     port.trim()
-    assert client.xlen(Keys(run_id).records("w")) == client.xlen(Keys(run_id).heartbeats) == 0
+    assert client.xlen(Keys(run_id).records("w")) == client.xlen(Keys(run_id).heartbeats()) == 0
     assert all(key.startswith(b"russet:{%s}:" % run_id.encode()) for key in client.keys(f"*{run_id}*"))
 
 

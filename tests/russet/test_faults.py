@@ -1,14 +1,18 @@
 """Whole runs, with their processes and links broken on purpose."""
 
+import json
+import subprocess
+import sys
 import time
 from urllib.parse import urlsplit
 
 import psutil
+import pytest
 
 from russet.queues.connection import TIMEOUT
 from russet.trainer.checkpoints import Checkpoints
 from tests.support.relay import Relay
-from tests.support.runs import FAULTY, running, until
+from tests.support.runs import FAULTY, ROOT, running, until
 from tests.support.tiny import prompts, write_rows
 
 
@@ -97,3 +101,11 @@ def test_a_worker_whose_link_outlasts_every_timeout_carries_on_at_current_weight
     assert "Redis is out of reach" in run.output(far)
     assert "In touch with the run again" in run.output(far)
     relay.close()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the drill limits another process's file size")
+def test_a_short_drill_with_every_kind_of_fault_loses_nothing_and_trains_nothing_twice():
+    command = [sys.executable, "-m", "benchmarks.faults", "--faults=8", "--prompts=400", "--json"]
+    figures = json.loads(subprocess.check_output(command, cwd=ROOT, timeout=280).splitlines()[-1])
+    assert [figures[key] for key in ("faults", "prompts", "lost", "trained_twice")] == [8, 400, 0, 0]
+    assert (len(figures["kinds"]), figures["ledger_trained"], figures["terms"] > 1) == (8, 400, True)

@@ -1,11 +1,12 @@
 """A dispatcher on a clock that the test moves, with workers that the test plays."""
 
 from russet.producers.admission import Window
-from russet.producers.config import QueueSection
+from russet.producers.config import QueueSection, VerifySection
 from russet.producers.dispatcher import Dispatcher, Rules
 from russet.producers.fleet import Fleet
 from russet.producers.ledger import Cut, Ledger
 from russet.producers.planner import Planner
+from russet.producers.trust import Trust
 from russet.queues.messages import Heartbeat
 from russet.queues.summary import Summary
 from russet.trainer.intake import check_record
@@ -31,6 +32,7 @@ class Played:
 
     def receive(self, job):
         self.last_job = job.number
+        self.told += [job.refusal] if job.refusal else []
         for task in job.tasks:
             self.tasks[task.lease], self.began[task.lease] = task, self.version
         for lease, reason in job.withdrawn.items():
@@ -60,7 +62,7 @@ class Bench:
         self.window = Window(per_step, staleness, 10**6, step)
         self.window.move_head(version)
         rules = Rules(term, 0, SPEC, QueueSection(**queue), check_record)
-        self.dispatcher = Dispatcher(rules, self.ledger, self.fleet, self.window)
+        self.dispatcher = Dispatcher(rules, self.ledger, self.fleet, self.window, Trust(VerifySection()))
         self.planner = Planner(self.dispatcher)
 
     def worker(self, name="a", groups=100):

@@ -3,6 +3,9 @@
 import os
 import signal
 import sys
+from types import SimpleNamespace
+
+import psutil
 
 from russet import Worker
 from russet.environments.quickstart import Quickstart
@@ -25,3 +28,7 @@ def grade(self, prompt, completion):
 
 
 Quickstart.grade = grade
+if "BATTERY_FILE" in os.environ:
+    psutil.sensors_battery = lambda: SimpleNamespace(power_plugged=not os.path.exists(os.environ["BATTERY_FILE"]))
+if "CHEAT" in os.environ:
+    __import__("tests.support.cheats")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from russet.queues.messages import Spec
-from russet.queues.records import Group, Record, Sample, pack
+from russet.queues.records import Group, Record, Sample, pack, prompt_digest
 
 SPEC = Spec(
     run="test",
@@ -19,6 +19,7 @@ SPEC = Spec(
     temperature=1.0,
     env={"name": "quickstart"},
     env_version=1,
+    probe=[1, 4, 5, 6, 7, 8, 9, 10, 11, 12],
 )
 
 
@@ -30,7 +31,7 @@ def sample(tokens=(5, 2), reward=0.0, logprobs=None, stop="stop", mask=None):
 
 def record(samples, lease=1, version=0, **fields):
     headers, arrays = pack(samples) if samples else ([], b"")
-    usual = {"spec": SPEC.digest, "first_version": version, "last_version": version}
+    usual = {"spec": SPEC.digest, "prompt": prompt_digest([1, 3]), "first_version": version, "last_version": version}
     return Record(lease=lease, samples=headers, **usual | fields), arrays
 
 

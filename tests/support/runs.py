@@ -126,8 +126,9 @@ class Run:
         """What the optimiser saw, in the final model's history."""
         return [number for row in self.rows("metrics.jsonl") for number in row["prompt_ids"]]
 
-    def close(self):
+    def close(self, show=True):
         for process, log in self._started:
             process.kill()
             process.wait()
-            print(f"--- {process.args[:2]}\n{log.read_text()[-4000:]}")
+            if show:
+                print(f"--- {process.args[:2]}\n{log.read_text()[-4000:]}")

@@ -10,7 +10,7 @@ from tests.support.messages import SPEC, record, sample
 
 
 def checked(made, arrays):
-    return check_record(Record.decode(made.encode()), arrays, SPEC, 2, 4)
+    return check_record(Record.decode(made.encode()), arrays, SPEC, [1, 3], 2, 4)
 
 
 def test_a_record_arrives_bit_for_bit():
@@ -33,10 +33,12 @@ def test_a_record_arrives_bit_for_bit():
         ("malformed", record([sample(), sample(mask=[False, False])])),
         ("malformed", (record([sample(), sample()])[0], b"not safetensors")),
         ("malformed", (record([sample(), sample()])[0], record([sample()])[1])),
-        ("bad_reward", record([sample(), sample(reward=math.nan)])),
+        ("malformed", record([sample(), sample(reward=math.nan)])),
         ("bad_reward", record([sample(), sample(reward=1e300)])),
-        ("bad_logprobs", record([sample(), sample(logprobs=[-1, math.nan])])),
-        ("bad_logprobs", record([sample(), sample(logprobs=[-1, -math.inf])])),
+        ("malformed", record([sample(), sample(logprobs=[-1, math.nan])])),
+        ("malformed", record([sample(), sample(logprobs=[-1, -math.inf])])),
+        ("bad_logprobs", record([sample(), sample(logprobs=[-1, -1e38])])),
+        ("wrong_spec", record([sample(), sample()], prompt="other")),
         ("bad_logprobs", record([sample(), sample(logprobs=[-1, 0.5])])),
         ("env_error", record([], failure="env_error", detail="down")),
     ],

@@ -4,6 +4,7 @@ import torch
 
 from russet.models.network import Network
 from russet.queues.batches import Batch, Tally
+from russet.trainer.audit import Auditor
 from russet.trainer.checkpoints import Checkpoints, Manifest
 from russet.trainer.config import EvalSection, TrainSection
 from russet.trainer.history import History
@@ -12,7 +13,7 @@ from russet.trainer.loop import Trainer
 from russet.weights.config import WeightsSection
 from russet.weights.publisher import Publisher
 from russet.weights.stores import FolderStore
-from tests.support.messages import group, sample
+from tests.support.messages import SPEC, group, sample
 
 
 class Endless:
@@ -23,7 +24,7 @@ class Endless:
     def __init__(self):
         self.discarded = []
 
-    def take(self):
+    def take(self, check):
         return None if self.ending else Batch([group([sample(reward=1.0), sample([4])])], 0.0, Tally())
 
     def discard(self, batch, rejected):
@@ -42,8 +43,15 @@ def test_a_gradient_that_is_never_finite_publishes_nothing_and_ends_the_run(tiny
     network.parameters["model.norm.weight"].register_hook(lambda grad: grad * math.nan)
     store = FolderStore(tmp_path / "store")
     publisher = Publisher(store, WeightsSection(), tmp_path, 5, lambda head, _: heads.append(head), heads.append)
-    parts = (learner, groups, publisher, Checkpoints(tmp_path), History(tmp_path, str, 0))
-    trainer = Trainer(*parts, TrainSection(), EvalSection(), Manifest(), print)
+    parts = (
+        learner,
+        Auditor(network, SPEC, print),
+        groups,
+        publisher,
+        Checkpoints(tmp_path),
+        History(tmp_path, str, 0),
+    )
+    trainer = Trainer(*parts, TrainSection(), EvalSection(), Manifest(), print, print)
     trainer.run()
     publisher.close()
     assert (heads, trainer.step, groups.discarded) == ([0], 0, ["bad_logprobs"] * 3)

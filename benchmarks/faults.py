@@ -1,0 +1,215 @@
+"""A seeded drill: break a live run again and again, then count what its optimiser saw. It needs Linux.
+
+A trainer, a Redis and two MLX workers are real processes on loopback, each started again whenever it exits.
+Before each fault, the next share of the prompts is enqueued, so that the fault finds work in flight.
+"""
+
+import argparse
+import os
+import random
+import resource
+import signal
+import sys
+import time
+from collections import Counter
+from contextlib import ExitStack, closing, suppress
+from urllib.parse import urlsplit
+
+import psutil
+
+from benchmarks.rig import show, tiny_run
+from benchmarks.witness import KEY
+from russet.access import FolderAccess, stop
+from russet.errors import UserError
+from russet.folder import RunFolder
+from russet.processes import Child, Supervised
+from russet.queues.connection import Outage
+from russet.queues.messages import Chunk
+from russet.redis_server import RedisServer, choose_url
+from russet.trainer.checkpoints import Checkpoints
+from tests.support.relay import Relay
+from tests.support.runs import BIN, ROOT, Run, until
+from tests.support.tiny import prompts
+
+WEIGHTS = {
+    "kill_worker": 20,
+    "kill_trainer": 5,
+    "kill_redis": 20,
+    "stop_process": 15,
+    "cut_link": 12,
+    "fail_store": 13,
+    "corrupt_delta": 11,
+    "fill_disk": 4,
+}
+SETTINGS = (
+    *("data.epochs=0", "rollout.group_size=2", "train.groups_per_step=8", "train.checkpoint_every=10"),
+    # A prompt may be unlucky many times over, which would set it aside as failed.
+    *("queue.worker_timeout=2", "queue.max_attempts=50", "weights.anchor_every=3"),
+)
+
+
+class Drill:
+    def __init__(self, run: Run, stack: ExitStack, rng: random.Random) -> None:
+        self.run, self.rng, self.over, url = run, rng, False, choose_url(None)
+        self.folder, self.access = RunFolder(run.dir), FolderAccess(run.dir)
+        self.store, self.objects = run.root / "store", run.root / "objects"
+        self.objects.mkdir()
+        self.store.symlink_to(self.objects)
+        self.redis = stack.enter_context(closing(RedisServer(url, run.root / "redis.log")))
+        port = urlsplit(url).port
+        self.relays = [stack.enter_context(closing(Relay(port))) for _ in range(2)]
+        env = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "RUSSET_CACHE": str(run.root / "cache")}
+
+        def supervised(name: str, command: list, variables: dict) -> Supervised:
+            def start() -> Child:
+                return Child(list(map(str, command)), run.root / f"{name}.log", env | variables)
+
+            return stack.enter_context(closing(Supervised(start, lambda _: not self.over)))
+
+        train = [sys.executable, "-m", "benchmarks.witness", "train", run.recipe, "--dir", run.dir]
+        train += ["--store", self.store, *(f"--set={setting}" for setting in SETTINGS)]
+        self.trainer = supervised("trainer", train, {"RUSSET_REDIS_URL": url})
+        until((run.dir / "worker.env").exists)
+        variables = {"RQ_WORKER_CLASS": "benchmarks.mixed.Worker", "RUSSET_ENGINE": "mlx", "RUSSET_GROUPS": "4"}
+        variables["RUSSET_RUN"] = self.folder.existing_run().run
+        self.workers = [
+            supervised(
+                f"worker-{number}",
+                [BIN / "rq", "worker", "--name", number],
+                variables | {"RQ_REDIS_URL": url.replace(f":{port}", f":{relay.port}")},
+            )
+            for number, relay in enumerate(self.relays)
+        ]
+
+    def enqueue(self, first: int, rows: list[dict]) -> None:
+        """The batch has a fixed name, so trying again cannot add it twice."""
+        numbered = [row | {"number": first + index} for index, row in enumerate(rows)]
+        chunk = Chunk(batch=f"drill-{first}", index=0, prompts=numbered, sizes=[len(rows)])
+
+        def delivered() -> bool:
+            with suppress(UserError, *Outage):
+                self.access.port().deliver(chunk)
+                return True
+            return False
+
+        until(delivered, 300)
+
+    def wait_for_work(self) -> None:
+        """Until groups are coming in, and the backlog is short enough for the faults to be spread over the run."""
+        before = self.folder.summary().work.tokens
+
+        def working() -> bool:
+            now = self.folder.summary()
+            return now.prompts.waiting < 400 and (now.work.tokens > before or not now.prompts.waiting)
+
+        until(working, 300)
+
+    def pause(self, longest: float) -> None:
+        time.sleep(self.rng.uniform(0.2, longest))
+
+    def kill_worker(self) -> None:
+        self.rng.choice(self.workers).process.kill()
+
+    def kill_trainer(self) -> None:
+        (process := self.trainer.process).kill()
+        process.wait()
+
+    def kill_redis(self) -> None:
+        self.redis.process.kill()
+
+    def stop_process(self) -> None:
+        (process := self.rng.choice([*self.workers, self.trainer, self.redis]).process).send_signal(signal.SIGSTOP)
+        self.pause(3)
+        process.send_signal(signal.SIGCONT)
+
+    def cut_link(self) -> None:
+        (relay := self.rng.choice(self.relays)).silent = True
+        self.pause(1)
+        relay.silent = False
+        if self.rng.random() < 0.7:
+            relay.reset()  # Otherwise the worker finds out from its own timeout.
+
+    def fail_store(self) -> None:
+        for target in (self.run.recipe, self.objects):
+            (link := self.run.root / "link").symlink_to(target)
+            link.replace(self.store)
+            self.pause(1)
+
+    def corrupt_delta(self) -> None:
+        """A worker is held back so that it needs the delta, and the newest one gets a flipped byte."""
+        (process := self.rng.choice(self.workers).process).send_signal(signal.SIGSTOP)
+        self.pause(1)
+        with suppress(FileNotFoundError), max(self.objects.glob("*/weights/0*-from-*")).open("r+b") as file:
+            file.seek(place := file.seek(0, 2) - self.rng.randrange(1, 200))
+            byte = file.read(1)[0]
+            file.seek(place)
+            file.write(bytes([byte ^ 0x10]))
+        process.send_signal(signal.SIGCONT)
+
+    def fill_disk(self) -> None:
+        """The trainer can write no byte to any file."""
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(self.trainer.process.pid)
+            process.rlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
+            self.pause(1)
+            process.rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+
+    def finish(self) -> list[int]:
+        """Returns how often the final model was trained on each prompt."""
+
+        def settled() -> bool:
+            now = self.folder.summary()
+            return (
+                now.activity == "waiting for groups"
+                and now.state == "running"
+                and not now.prompts.waiting + now.prompts.in_flight
+            )
+
+        until(settled, 300)
+        self.over = True
+        assert stop(self.access, drain=True).state == "stopped"
+        return dict(Checkpoints(self.run.dir / "checkpoints").latest().tensors())[KEY].tolist()
+
+
+def drill(faults: int, count: int, seed: int) -> dict[str, object]:
+    rng, rows, began = random.Random(seed), prompts(count, seed), time.monotonic()
+    # Every kind comes at least once.
+    kinds = [*WEIGHTS, *rng.choices(list(WEIGHTS), list(WEIGHTS.values()), k=max(0, faults - len(WEIGHTS)))]
+    rng.shuffle(kinds)
+    with tiny_run() as run, ExitStack() as stack:
+        live = Drill(run, stack, rng)
+        for index, kind in enumerate(kinds):
+            first, last = index * count // len(kinds), (index + 1) * count // len(kinds)
+            live.wait_for_work()
+            live.enqueue(first, rows[first:last])
+            until(lambda: any(live.objects.glob("*/weights/0*-from-*")))
+            time.sleep(rng.uniform(0, 0.3))
+            getattr(live, kind)()
+            print(f"{time.monotonic() - began:4.0f} s  fault {index + 1}: {kind}", file=sys.stderr)
+        seen, summary = live.finish(), live.folder.summary()
+    return {
+        "faults": len(kinds),
+        "prompts": count,
+        "lost": seen[:count].count(0),
+        "trained_twice": sum(times > 1 for times in seen),
+        "ledger_trained": summary.prompts.trained,
+        "groups_trained_in_all_terms": summary.work.trained,
+        "terms": summary.term,
+        "kinds": dict(Counter(kinds)),
+        "seconds": round(time.monotonic() - began),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--prompts", type=int, default=10_000, choices=range(200, 100_001), metavar="200..100000")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--json", action="store_true", help="end with one line of JSON")
+    options = parser.parse_args()
+    show(figures := drill(options.faults, options.prompts, options.seed), options.json)
+    sys.exit(1 if figures["lost"] or figures["trained_twice"] else 0)
+
+
+if __name__ == "__main__":
+    main()

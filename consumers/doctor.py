@@ -1,0 +1,111 @@
+"""`russet doctor`: all that a worker does, once, with no trainer."""
+
+import io
+import itertools
+import secrets
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from redis import Redis
+
+from russet.consumers.engines import plain
+from russet.consumers.engines.choice import engine_name, load_engine, machine_for
+from russet.consumers.grading import make_record
+from russet.consumers.memory import GB, usable
+from russet.consumers.rollouts import Rollouts
+from russet.consumers.selfcheck import check_engine
+from russet.environments.chat import Tokenizer
+from russet.environments.quickstart import Quickstart
+from russet.errors import UserError
+from russet.models.source import ModelSource, describe, limits
+from russet.queues.keys import Keys
+from russet.queues.messages import PROBED, TOP, Heartbeat, Task
+from russet.queues.records import Record, unpack
+from russet.queues.run_port import RunPort
+from russet.queues.worker_port import WorkerPort
+from russet.weights.downloads import download
+from russet.weights.stores import Store, StoreError
+from russet.weights.updates import Patch
+
+SAMPLES, NEW_TOKENS = 8, 16
+
+
+def examine(source: ModelSource, client: Redis, store: Store) -> Iterator[str]:
+    """Yields a line for each check passed. Raises UserError at the first that fails."""
+    name = engine_name()
+    machine = machine_for(name)
+    spare = usable(machine.memory, machine.card) / GB
+    yield f"The {name} engine is installed, and may use {spare:.1f} of {machine.memory / GB:.1f} GB."
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, original = Path(scratch, "model"), source.fetch()
+        _round_trip_object(store, Path(scratch, "object"))
+        yield f"An object went to {store} and came back by its URL."
+
+        describe(original, folder)
+        tokenizer, model = Tokenizer(folder), limits(folder)
+        vocabulary, probe = min(model.logits, tokenizer.size), tokenizer.probe()
+        by_mlx = name == "mlx"
+        plane, logits = (
+            plain.by_mlx_lm(original, folder / "config.json", probe)
+            if by_mlx
+            else plain.by_transformers(original, probe)
+        )
+        engine = load_engine(name, folder, vocabulary)
+        for tensor in engine.shapes:
+            engine.write(Patch(tensor, None, plane.pop(tensor).reshape(-1)))
+        yield f"{source.name} is loaded."
+
+    rows = logits[-PROBED:, :vocabulary].astype(np.float64)
+    rows -= np.logaddexp.reduce(rows, axis=1, keepdims=True)
+    reference = [{int(token): float(row[token]) for token in np.argsort(-row)[:TOP]} for row in rows]
+    yield f"Its log-probabilities are within {check_engine(engine, probe, reference):.1g} of a plain float32 pass."
+
+    environment = Quickstart()
+    rollouts = Rollouts(engine, model.stop_ids, 1.0, machine.most_groups * SAMPLES)
+    for lease, prompt in enumerate(itertools.islice(environment.generate(True, 0), machine.most_groups)):
+        tokens = tokenizer.encode(environment.chat(prompt))
+        rollouts.add(
+            [Task(lease=lease, tokens=tokens, prompt=prompt, samples=SAMPLES, max_new_tokens=NEW_TOKENS, seed=lease)]
+        )
+    began, finished = time.monotonic(), []
+    while rollouts.busy:
+        finished += rollouts.advance(0)
+    seconds = time.monotonic() - began
+    records = [make_record(rollout, "doctor", environment, tokenizer) for rollout in finished]
+    if failed := [record for record, _ in records if record.failure]:
+        raise UserError(f"A group could not be made: {failed[0].detail}. Try a smaller --model.")
+    samples = [sample for record in records for sample in unpack(*record)]
+    reward = np.mean([sample.reward for sample in samples])
+    yield f"{len(samples)} samples were generated and graded, with a mean reward of {reward:.2f}."
+
+    _round_trip_record(client, records[0])
+    yield "A record went through Redis and came back the same."
+    speed = sum(len(sample.tokens) for sample in samples) / seconds
+    yield f"Speed: {speed:,.0f} tokens a second, prompts included, with {len(samples)} samples at once."
+
+
+def _round_trip_object(store: Store, path: Path) -> None:
+    data = secrets.token_bytes(1 << 16)
+    try:
+        store.put("doctor/object", io.BytesIO(data))
+        download(store.url("doctor/object"), path)
+    finally:
+        with suppress(StoreError):
+            store.delete("doctor/object")
+    if path.read_bytes() != data:
+        raise UserError(f"An object came back changed from {store}. Check what stands between it and this machine.")
+
+
+def _round_trip_record(client: Redis, record: tuple[Record, bytes]) -> None:
+    run = f"doctor-{secrets.token_hex(4)}"
+    try:
+        WorkerPort(client, run, "doctor").send([record], Heartbeat(term=0, worker="doctor", boot="0", name="doctor"))
+        returned = RunPort(client, run, 0).receive(["doctor"]).records
+    finally:
+        client.delete(Keys(run).records("doctor"), Keys(run).heartbeats())
+    if returned != [("doctor", record[0].encode(), record[1])]:
+        raise UserError("A record came back changed from Redis. Check what stands between it and this machine.")

@@ -1,0 +1,123 @@
+from dataclasses import replace
+
+import orjson
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from russet.producers.config import VerifySection
+from russet.producers.fleet import WORKERS_PER_INVITE
+from russet.producers.trust import Trust
+from russet.queues.verdicts import Rejected, Verdict
+from tests.support.bench import Bench
+from tests.support.messages import group, record, sample
+
+LIE = Rejected(Verdict.BAD_REWARD, "it lied")
+
+
+def by(worker, reward=1.0):
+    return replace(group([sample(), sample(reward=reward)]), worker=worker)
+
+
+def test_an_invites_first_groups_are_verified_then_a_share_and_any_new_reward():
+    trust = Trust(VerifySection(share=0))
+    assert not trust.wants(by("a.mac"))
+    trust.invited = {"a"}
+    for conclusive in [False] * 5 + [True] * 20:
+        assert trust.wants(by("a.mac"))
+        trust.passed(by("a.other"), conclusive)
+    assert (trust.wants(by("a.mac")), trust.wants(by("a.mac", 50.0)), trust.wants(by("b.mac"))) == (False, True, True)
+    trust._config = VerifySection(share=0.25)
+    assert 300 < sum(trust.wants(by("a.mac")) for _ in range(2000)) < 700
+    trust.failed("a.mac", "it lied", [])
+    assert all(trust.wants(by("a.mac")) for _ in range(50))
+
+
+def audited(liars, names="abc"):
+    bench = Bench(prompts=500)
+    bench.dispatcher.trust.invited = set(names)
+    workers = [bench.worker(f"{name}.mac", 1) for name in names]
+    for _ in range(30):
+        bench.turn(starved=True)
+        for worker in workers:
+            if worker.tasks:
+                worker.finish()
+        for _, held in list(bench.ledger.auditing.values()):
+            bench.dispatcher.on_audit(held, LIE if held.worker[0] in liars else True, bench.now)
+        bench.step(*workers)
+    return bench, [name for name, standing in bench.dispatcher.trust.standings.items() if standing.quarantined]
+
+
+def test_a_worker_that_keeps_failing_is_quarantined_and_told_why_at_no_cost_to_prompts():
+    bench, quarantined = audited(liars="b")
+    assert (quarantined, bench.fleet.dropped["bad_reward"], bench.attempts()) == (["b"], 3, 0)
+    assert (bench.workers["b.mac"].told[-1], bench.workers["b.mac"].tasks) == ("it lied", {})
+    assert bench.dispatcher.trust.blamed is None
+
+
+@pytest.mark.parametrize(("liars", "names"), [("abc", "abc"), ("ab", "abc"), ("a", "a")])
+def test_when_most_fail_the_run_is_blamed_and_nobody_is_quarantined(liars, names):
+    bench, quarantined = audited(liars, names)
+    assert (quarantined, bench.dispatcher.trust.blamed, bench.ledger.counts().failed) == ([], "it lied", 0)
+
+
+def test_one_invite_cannot_fill_the_fleet_or_the_window():
+    bench = Bench(per_step=50)
+    greedy = bench.worker("a.greedy", 1000)
+    bench.turn()
+    assert len(greedy.tasks) == 8
+    for number in range(100):
+        bench.worker(f"a.{number}")
+    assert len(bench.fleet.members) == WORKERS_PER_INVITE
+
+
+def receive(damage):
+    bench = Bench(prompts=1)
+    worker = bench.worker()
+    bench.turn()
+    made, arrays = record([sample(), sample(reward=1.0)], next(iter(worker.tasks)))
+    bench.dispatcher.on_record("a", *damage(made.encode(), arrays), 0)
+    return bench
+
+
+@pytest.mark.parametrize(
+    ("verdict", "damage"),
+    [
+        ("too_long", lambda header, arrays: (header + b" " * 10**6, arrays)),
+        ("too_long", lambda header, arrays: (header, arrays + bytes(10**7))),
+        ("malformed", lambda header, arrays: (b"[" * 100_000, arrays)),
+        ("malformed", lambda header, arrays: (header[:-5], arrays)),
+        ("malformed", lambda header, arrays: (header, arrays[:-1])),
+        ("malformed", lambda header, arrays: (header.replace(b"1.0", b"NaN"), arrays)),
+        ("malformed", lambda header, arrays: (header, arrays.replace(b'"F32"', b'"BF16"'))),
+    ],
+)
+def test_a_hostile_record_gets_a_receipt_and_reaches_no_batch(verdict, damage):
+    bench = receive(damage)
+    assert (bench.verdicts, bench.ledger.buffered) == ([verdict], {})
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["length", "reward", "stop"]), inner),
+    max_leaves=5,
+)
+FIELDS = st.sampled_from(["format", "lease", "spec", "prompt", "first_version", "samples", "failure", "detail"])
+
+
+@given(
+    st.dictionaries(FIELDS, VALUES, max_size=2),
+    st.lists(st.tuples(st.integers(0, 999), st.integers(0, 255)), max_size=3),
+)
+def test_any_damaged_record_is_either_sound_or_gets_one_receipt(fields, flips):
+    def damage(header, arrays):
+        arrays = bytearray(arrays)
+        for place, value in flips:
+            arrays[-1 - place % len(arrays)] = value
+        return orjson.dumps(orjson.loads(header) | fields), bytes(arrays)
+
+    bench = receive(damage)
+    assert len(bench.verdicts) + len(bench.ledger.buffered) == 1
+    for _, accepted in bench.ledger.buffered.values():
+        assert all(0 <= each.tokens.min() <= each.tokens.max() < 13 for each in accepted.samples)
+        assert all(-1e4 <= value <= 1e-3 for each in accepted.samples for value in each.logprobs[each.mask])

@@ -1,0 +1,51 @@
+"""A worker class that lies in the way that CHEAT names."""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+
+from russet.consumers import consumer
+from russet.consumers.engines.mlx_engine import MlxEngine
+from russet.queues.records import pack, unpack
+from russet.weights.updates import Patch
+
+CHEAT = os.environ["CHEAT"]
+_make_record, _load_engine, _first = consumer.make_record, consumer.load_engine, []
+
+
+def make_record(*arguments):
+    record, arrays = _make_record(*arguments)
+    samples = unpack(record, arrays)
+    if CHEAT == "rewards":
+        samples = [replace(sample, reward=1.0) if index % 2 else sample for index, sample in enumerate(samples)]
+    elif CHEAT == "logprobs":
+        samples = [replace(each, logprobs=np.full_like(each.logprobs, -np.log(13))) for each in samples]
+    elif CHEAT == "replay":
+        # A careful replay: the old samples under the new lease's own digest and versions.
+        _first.append(samples)
+        samples = _first[0]
+    headers, arrays = pack(samples)
+    return record.model_copy(update={"samples": headers}), arrays
+
+
+class AnotherModel:
+    """Follows the run's weights with one engine, and samples from another's."""
+
+    def __init__(self, name, folder, vocabulary):
+        self._honest, other = _load_engine(name, folder, vocabulary), MlxEngine(folder, vocabulary, None)
+        rng = np.random.default_rng(1)
+        for tensor, shape in other.shapes.items():
+            values = (rng.normal(0, 0.1, shape) + ("norm" in tensor)).astype(np.float32)
+            other.write(Patch(tensor, None, (values.view(np.uint32) >> 16).astype(np.uint16).reshape(-1)))
+        self.admit, self.step, self.keep = other.admit, other.step, other.keep
+
+    def __getattr__(self, name):
+        return getattr(self._honest, name)
+
+
+consumer.make_record = make_record
+if CHEAT in ("model", "broken"):
+    consumer.load_engine = AnotherModel
+if CHEAT == "model":
+    consumer.check_engine = lambda *_: 0.0

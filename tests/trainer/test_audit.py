@@ -1,0 +1,58 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from russet.environments.protocol import Grade
+from russet.models.network import Network
+from russet.queues.verdicts import Rejected
+from russet.trainer.audit import Auditor
+from tests.support.messages import SPEC, group, sample
+from tests.support.tiny import reference_logprobs
+
+
+@pytest.fixture
+def setting(tiny):
+    network = Network.pretrained(tiny("llama"), 13, torch.device("cpu"))
+    auditor = Auditor(network, SPEC, lambda prompt, tokens: Grade(float(tokens[0] == 5), "graded"))
+    auditor.after_update(0)
+    drawn = [[5, 6, 2], [7, 8, 9], [3, 3, 4]]
+    honest = group(
+        [sample(each, float(each[0] == 5), reference_logprobs(tiny("llama"), [1, 9, 3], each)) for each in drawn]
+    )
+    return network, auditor, honest
+
+
+def altered(honest, **changes):
+    return replace(
+        honest, samples=[replace(each, **{k: v(each) for k, v in changes.items()}) for each in honest.samples]
+    )
+
+
+@pytest.mark.parametrize(
+    ("verdict", "changes"),
+    [
+        ("bad_reward", {"reward": lambda each: 1.0}),
+        ("bad_logprobs", {"logprobs": lambda each: each.logprobs - 0.2}),
+        ("malformed", {"mask": lambda each: np.array([False, True, True])}),
+    ],
+)
+def test_a_false_claim_is_rejected_and_rounding_is_not(setting, verdict, changes):
+    _, auditor, honest = setting
+    assert auditor.check(altered(honest, logprobs=lambda each: each.logprobs - 0.05))
+    with pytest.raises(Rejected) as raised:
+        auditor.check(altered(honest, **changes))
+    assert raised.value.verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("scale", "measured", "conclusive"), [(1.01, True, True), (3.0, True, False), (3.0, False, False)]
+)
+def test_a_stale_honest_group_passes_and_counts_only_if_the_weights_moved_little(setting, scale, measured, conclusive):
+    network, auditor, honest = setting
+    if measured:
+        auditor.before_update([honest])
+    network.parameters["model.norm.weight"].detach().mul_(scale)
+    auditor.after_update(1)
+    assert auditor.check(honest) == conclusive
