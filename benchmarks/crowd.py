@@ -4,6 +4,7 @@ Each has the real worker's link to Redis. In place of a model it waits, then ret
 """
 
 import argparse
+import logging
 import random
 import resource
 import statistics
@@ -78,10 +79,12 @@ def main() -> None:
         crowd = [Simulated(url, name, number, rng.uniform(4, 6)) for number in range(options.workers)]
         redis, trainer = connect(url), psutil.Process(run.trainer.pid)
 
+        then = time.monotonic()
+
         def drive(seconds: float) -> tuple[float, float]:
             """Returns the median memory of Redis and of the trainer, in MB."""
-            then, sizes = time.monotonic(), []
-            end = then + seconds
+            nonlocal then
+            end, sizes = time.monotonic() + seconds, []
             while (now := time.monotonic()) < end:
                 for worker in crowd:
                     worker.turn(now, now - then)
@@ -91,11 +94,12 @@ def main() -> None:
             return tuple(round(statistics.median(each) / 1e6, 1) for each in zip(*sizes, strict=True))
 
         drive(options.seconds / 3)
-        before, began = run.summary(), time.monotonic()
+        before, began = run.summary(), then
         for worker in crowd:
             worker.busy = 0.0
         first, _, last = (drive(options.seconds / 3) for _ in range(3))
-        after, seconds = run.summary(), time.monotonic() - began
+        after, seconds = run.summary(), then - began
+        logging.disable()  # Each link is about to report that Redis has gone.
     figures = {
         "workers": sum(worker.present for worker in after.workers),
         "mean_busy_share": round(statistics.mean(worker.busy for worker in crowd) / seconds, 3),
