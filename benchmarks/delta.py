@@ -23,7 +23,7 @@ from russet.queues.records import Group, unpack
 from russet.trainer.config import TrainSection
 from russet.trainer.learner import Learner
 from russet.trainer.ranks import Ranks
-from russet.weights import blocks
+from russet.weights import frames
 from russet.weights.deltas import BLOCK, Delta, DeltaWriter
 
 RATES, GROUPS, LIMIT, BYTES_A_SECOND = (1e-6, 3e-6), 2, 32, 100e6 / 8
@@ -46,7 +46,7 @@ def by_pulse(old: list, new: list, held: list, path: Path) -> int:
     for place, (before, after) in enumerate(zip(old, new, strict=True)):
         for start in range(0, len(before), BLOCK):
             pair = before[start : start + BLOCK], after[start : start + BLOCK]
-            found = np.flatnonzero(pair[0] != pair[1]) if (found := blocks.changed(*pair)) is None else found
+            found = np.flatnonzero(pair[0] != pair[1]) if (found := frames.changed(*pair)) is None else found
             gaps = np.diff(found, prepend=0)
             parts += [gaps := gaps.astype(np.min_scalar_type(gaps.max(initial=0))), pair[1][found]]
             layout.append((place, start, gaps.dtype, len(found)))

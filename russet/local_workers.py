@@ -8,14 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from russet.processes import Child, Supervised
+from russet.weights.threads import cores
 
 log = logging.getLogger(__name__)
 
 REFUSED = 2
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class LocalWorkers:

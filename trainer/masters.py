@@ -53,7 +53,8 @@ class Masters:
     def published(self) -> list[str]:
         """What each version has: adapters alone, or else the whole model."""
         adapted = len(self.values) < len(self._network.parameters)
-        return [*self.values, *(() if adapted else self._network.fixed)]
+        # In the order that workers apply a delta in, so that they can drop each of its frames soon after decoding it.
+        return sorted([*self.values, *(() if adapted else self._network.fixed)])
 
     def collect(self) -> None:
         """After a micro-batch. They add up in float32, whatever the network computes in."""

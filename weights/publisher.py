@@ -7,7 +7,7 @@ import os
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +21,7 @@ from russet.weights.config import WeightsSection
 from russet.weights.deltas import DeltaWriter
 from russet.weights.planes import Bits, Digest, Source, digest_of, plane_of
 from russet.weights.stores import Store, StoreError
+from russet.weights.threads import shared_out
 
 log = logging.getLogger(__name__)
 
@@ -95,14 +96,20 @@ class Publisher:
             self._encoded, self._digest = version, digest_of(self._tensors)
             self._submit(self._uploader, self._upload, *self._spool_anchor())
             return
-        writer, digest, base = DeltaWriter(), Digest(), self._digest
+        digest, base = Digest(), self._digest
         places = {name: place for place, name in enumerate(sorted(self._tensors))}
-        for name, bits in source():
-            writer.add(places[name], self._tensors[name].reshape(-1), bits.reshape(-1))
-            digest.add(name, bits.shape, bits)
-            self._tensors[name] = bits
+
+        def code(tensors: Iterator[tuple[str, Bits]]) -> DeltaWriter:
+            writer = DeltaWriter()
+            for name, bits in tensors:
+                writer.add(places[name], self._tensors[name].reshape(-1), bits.reshape(-1))
+                digest.add(name, bits.shape, bits)
+                self._tensors[name] = bits
+            return writer
+
+        first, *others = shared_out(source(), code)
         self._encoded, self._digest = version, digest.hex()
-        delta = writer.finish(base, self._digest, plane_of(self._tensors))
+        delta = first.finish(base, self._digest, plane_of(self._tensors), others)
         link = Link(version=version, digest=self._digest, base=base, bytes=len(delta))
         self._submit(self._uploader, self._upload, link, io.BytesIO(delta))
         with self._lock:

@@ -1,6 +1,6 @@
 """Preparing a change of weights beside a running engine, so that decoding pauses only to write it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from russet.weights.anchors import open_anchor
 from russet.weights.deltas import Delta
 from russet.weights.planes import Bits, Digest, Mismatch, Shapes, digest_of
+from russet.weights.threads import shared_out
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Weights(Protocol):
     def shapes(self) -> Shapes: ...
 
     def read(self, name: str) -> Bits:
-        """A flat copy of one tensor. Safe to call from another thread between writes."""
+        """A flat copy of one tensor. Safe to call from other threads between writes."""
 
     def write(self, patch: Patch) -> None: ...
 
@@ -50,18 +51,22 @@ def stage_anchor(path: Path, shapes: Shapes, digest: str) -> list[Patch]:
 
 def stage_deltas(deltas: Sequence[Delta], shapes: Shapes, read: Callable[[str], Bits], digest: str) -> list[Patch]:
     """The patches that take the weights through `deltas`, once the whole result is known to be right."""
-    patches, found = [], Digest()
-    for index, name in enumerate(sorted(shapes)):
-        new = read(name)
-        touched = [block for delta in deltas for block in delta.apply(index, new)]
-        found.add(name, shapes[name], new)
-        sparse = [block for block in touched if block is not None]
-        # A position takes 8 bytes.
-        if len(sparse) < len(touched) or sum(map(len, sparse)) * (8 + new.itemsize) > new.nbytes:
-            patches.append(Patch(name, None, new))
-        elif sparse:
-            positions = np.concatenate(sparse)
-            patches.append(Patch(name, positions, new[positions]))
+    patches, found = list[Patch](), Digest()
+
+    def stage(names: Iterator[tuple[int, str]]) -> None:
+        for index, name in names:
+            new = read(name)
+            touched = [block for delta in deltas for block in delta.apply(index, new)]
+            found.add(name, shapes[name], new)
+            sparse = [block for block in touched if block is not None]
+            # A position takes 8 bytes.
+            if len(sparse) < len(touched) or sum(map(len, sparse)) * (8 + new.itemsize) > new.nbytes:
+                patches.append(Patch(name, None, new))
+            elif sparse:
+                positions = np.concatenate(sparse)
+                patches.append(Patch(name, positions, new[positions]))
+
+    shared_out(enumerate(sorted(shapes)), stage)
     if found.hex() != digest:
         raise Mismatch("the weights after the delta do not match its digest")
     return patches

@@ -48,6 +48,28 @@ def test_a_training_step_survives_on_either_plane(tmp_path_factory, rate, spread
         assert (applied(path, encoded(old, new), old, new) == new).all()
 
 
+@given(st.sampled_from([1, 40, 10_000]), st.integers(0, 99))
+def test_tensors_that_share_frames_survive_in_any_order_and_from_several_writers(tmp_path_factory, frame, seed):
+    rng, path = np.random.default_rng(seed), tmp_path_factory.getbasetemp() / "delta"
+    old, new, writers = {}, {}, [DeltaWriter(), DeltaWriter()]
+    for name in "abcdefgh":
+        before = rng.normal(0, 0.1, rng.integers(1, 9000)).astype(np.float32)
+        after = before + rng.normal(0, rng.choice([0, 1e-6, 3e-6, 1e-2]), len(before)).astype(np.float32)
+        form = narrowed if name < "g" else lambda values: (values * 3000).astype(np.int64).astype(np.uint8)
+        old[name], new[name] = form(before), form(after)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(deltas, "FRAME", frame)
+        for place in rng.permutation(8):
+            rng.choice(writers).add(place, old[sorted(old)[place]], new[sorted(old)[place]])
+    path.write_bytes(writers[0].finish("", "", others=writers[1:]))
+    shapes, delta = {name: bits.shape for name, bits in old.items()}, Delta(path)
+    for _ in range(2):
+        result = {name: bits.copy() for name, bits in old.items()}
+        for patch in stage_deltas([delta], shapes, lambda name: old[name].copy(), digest_of(new)):
+            result[patch.name][slice(None) if patch.positions is None else patch.positions] = patch.values
+        assert digest_of(result) == digest_of(new)
+
+
 def test_gaps_wider_than_two_bytes_survive(tmp_path):
     old = np.zeros(deltas.BLOCK + 10, np.uint16)
     new = old.copy()
