@@ -27,15 +27,19 @@ class Layout(Protocol):
 class TreeLayout:
     """Each token sees its ancestors in a prefix tree."""
 
-    def __init__(self, tree: Tree, device: torch.device) -> None:
-        self.tree = tree
-        self.tokens, self.positions = (torch.from_numpy(each).to(device) for each in (tree.tokens, tree.positions))
+    def __init__(self, tree: Tree, device: torch.device, known: int = 0) -> None:
+        """The first `known` nodes, which every sequence has, stay out of the pass: its mixing is given their values."""
+        self.tree, self.known = tree, known
+        self.tokens, self.positions = (
+            torch.from_numpy(each[known:]).to(device) for each in (tree.tokens, tree.positions)
+        )
+        self._blocks = [Block(known, tree.blocks[0].stop, np.arange(known)), *tree.blocks[1:]]
         self._ends = torch.from_numpy(tree.ends).to(device)
         self._views: list[tuple[Tensor, Tensor | None]] = []
         self._windows: dict[int, Tensor] = {}
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        blocks = self.tree.blocks
+        blocks = self._blocks
         self._views = self._views or [self._view(block, value.dtype) for block in blocks]
         repeats, outputs = len(query) // len(key), []
         parts = query.split([block.stop - block.start for block in blocks], dim=1)
@@ -52,7 +56,7 @@ class TreeLayout:
     def window(self, layer: int, values: Tensor, width: int) -> Tensor:
         if width not in self._windows:
             # Index -1 is a row of zeros, and its own parent.
-            parents, columns = np.append(self.tree.parents, -1), [np.arange(len(self.tree))]
+            parents, columns = np.append(self.tree.parents, -1), [np.arange(self.known, len(self.tree))]
             for _ in range(width - 1):
                 columns.insert(0, parents[columns[0]])
             self._windows[width] = torch.from_numpy(np.stack(columns, axis=1)).to(values.device)

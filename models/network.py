@@ -15,8 +15,9 @@ from transformers.initialization import no_init_weights
 from russet.errors import UserError, brief
 from russet.models.cores import cores
 from russet.models.devices import compute_dtype
+from russet.models.fused import FusedLayers
 from russet.models.layouts import Layout
-from russet.models.linear import speed_up
+from russet.models.linear import Linear, speed_up
 from russet.models.quantising import Grid
 from russet.models.tensors import encoded, is_quantised, named_bits, pieces, plain_name
 from russet.weights.planes import Bits, Form, is_adapter, values_of
@@ -73,6 +74,7 @@ class Network:
         self.linears = speed_up(model)
         self._root: Any = _Root(model)
         self._vocabulary, self._adapters = vocabulary, list[Any]()
+        self._fused: FusedLayers | None = None
         self.device = device
         self.recomputing = False
         """Keep only each layer's input for the backward pass."""
@@ -108,6 +110,12 @@ class Network:
         self._list_tensors()
         for name, parameter in self.parameters.items():
             parameter.requires_grad_(is_adapter(name))
+
+    def fuse(self) -> None:
+        """Decode faster, where the architecture allows. The network can no longer be trained or moved."""
+        if FusedLayers.suit(self._model) and not self._adapters:
+            self._fused = FusedLayers(self._model)
+            self.linears = [each for each in (*self._fused.linears, self._model.lm_head) if isinstance(each, Linear)]
 
     @contextmanager
     def without_adapters(self) -> Iterator[None]:
@@ -147,6 +155,8 @@ class Network:
 
     def hidden(self, layout: Layout) -> Tensor:
         """-> [tokens, hidden]"""
+        if self._fused:
+            return self._fused.hidden(layout, self._take_cores)
         output = self._model.model(
             input_ids=layout.tokens[None], position_ids=layout.positions[None], use_cache=False, layout=layout
         )
@@ -181,11 +191,14 @@ class Network:
         self.parameters = {plain_name(name): each for name, each in self._model.named_parameters()}
         self.fixed = {name: each for name, each in self._model.named_buffers() if name.endswith(".expert_bias")}
 
-    def _through(self, layer: Callable[..., Tensor], *arguments: Any, **options: Any) -> Any:
+    def _take_cores(self) -> None:
         if self.device.type == "cpu":
             cores().take()
-            if arguments[0].requires_grad:
-                arguments[0].register_hook(lambda _: cores().take())
+
+    def _through(self, layer: Callable[..., Tensor], *arguments: Any, **options: Any) -> Any:
+        self._take_cores()
+        if arguments[0].requires_grad and self.device.type == "cpu":
+            arguments[0].register_hook(lambda _: self._take_cores())
         if self.recomputing and torch.is_grad_enabled():
             return checkpoint(layer, *arguments, use_reentrant=False, **options)
         return layer(*arguments, **options)

@@ -1,19 +1,24 @@
-"""The MLX engine: mlx-lm's models and batch caches, under russet's own sampling."""
+"""The MLX engine: mlx-lm's models, under russet's own cache and sampling."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 import psutil
 from mlx_lm.models.cache import make_prompt_cache
 
+from russet.consumers.engines.lines import shared_start
+from russet.consumers.engines.mlx_cache import Cache, Plain
 from russet.consumers.engines.mlx_weights import MlxWeights
 from russet.consumers.engines.protocol import Dice, Draw
 from russet.consumers.memory import Machine
 from russet.errors import brief
 from russet.weights.planes import Form
+from russet.weights.updates import Patch
 
 PREFILL_CHUNK = 1024
 _ALLOCATION_SIGNS = ("malloc", "insufficient memory", "out of memory", "resource limit")
@@ -33,73 +38,93 @@ class MlxEngine(MlxWeights):
             mx.set_wired_limit(mx.device_info()["max_recommended_working_set_size"])
         super().__init__(folder, dtype, form)
         self._vocabulary = vocabulary
-        self._cache: list[Any] = []
+        self._cache = Cache(make_prompt_cache(self._model))
+        self._last_prompt: Sequence[int] = ()
+        self._template: tuple[Sequence[int], Plain] | None = None
+        """What recent prompts began with."""
+
+    def write(self, patch: Patch) -> None:
+        super().write(patch)
+        self._template = None
 
     def device_memory(self) -> int:
         return int(mx.get_active_memory() + mx.get_cache_memory())
 
     def admit(self, prompts: Sequence[Sequence[int]], copies: Sequence[int], dice: Dice) -> Draw:
         with _decoding():
-            computed = [self._prefill(make_prompt_cache(self._model), prompt) for prompt in prompts]
-            return self._append(
-                [each for each, count in zip(computed, copies, strict=True) for _ in range(count)], dice
-            )
+            start, template = self._template_of(prompts)
+            caches = [copy.deepcopy(template) for _ in prompts]
+            hidden = [self._prefill(cache, prompt[start:]) for cache, prompt in zip(caches, prompts, strict=True)]
+            return self._draw(mx.concatenate(hidden), dice, self._cache.add(caches, copies))
 
-    def park(self, row: int) -> list[Any]:
+    def park(self, row: int) -> Plain:
         with _decoding():
-            parked = [layer.extract(row) for layer in self._cache]
-            mx.eval([layer.state for layer in parked])
-            return parked
+            return self._cache.park(row)
 
     def resume(self, parked: object, tokens: Sequence[int], dice: Dice) -> Draw:
         assert isinstance(parked, list)
         with _decoding():
-            return self._append([self._prefill(parked, tokens)], dice)
+            return self._draw(self._prefill(parked, tokens), dice, self._cache.add([parked], [1]))
 
     def step(self, tokens: Sequence[int], dice: Dice) -> Draw:
         with _decoding():
-            return self._draw(self._model(mx.array(list(tokens))[:, None], cache=self._cache)[:, -1], dice)
+            hidden = self._model.model(self._cache.extend(tokens), cache=self._cache.layers)[:, -1]
+            return self._draw(hidden, dice, self._cache.lines.of_rows)
 
     def keep(self, rows: Sequence[int]) -> None:
-        if not rows:
-            self._cache = []
-            mx.clear_cache()
-        with _decoding():
-            for layer in self._cache:
-                layer.filter(list(rows))
-
-    def _append(self, rows: list[tuple[list[Any], Any]], dice: Dice) -> Draw:
-        """Each new row is its cache and its next logits."""
-        added = [layer[0].merge(layer) for layer in zip(*(cache for cache, _ in rows), strict=True)]
-        if self._cache:
-            for running, new in zip(self._cache, added, strict=True):
-                running.extend(new)
+        if rows:
+            with _decoding():
+                self._cache.keep(rows)
         else:
-            self._cache = added
-        return self._draw(mx.concatenate([logits for _, logits in rows]), dice)
+            self._cache = Cache(make_prompt_cache(self._model))
+            mx.clear_cache()
 
-    def _prefill(self, cache: list[Any], prompt: Sequence[int]) -> tuple[list[Any], Any]:
-        tokens = mx.array(list(prompt))[None]
-        # MLX is lazy: evaluating only the cache skips the logits of all but the last token.
-        for start in range(0, len(prompt) - 1, PREFILL_CHUNK):
-            self._model(tokens[:, start : min(start + PREFILL_CHUNK, len(prompt) - 1)], cache=cache)
+    def _template_of(self, prompts: Sequence[Sequence[int]]) -> tuple[int, Plain]:
+        """Its length and its cache. A convolution's cache cannot be cut short, so all of one must fit."""
+        shared = shared_start(prompts, prompts[0] if len(prompts) > 1 else self._last_prompt)
+        tokens, cache = self._template or ((), make_prompt_cache(self._model))
+        if shared_start(prompts, tokens) < len(tokens) or 2 * len(tokens) < shared:
+            tokens, cache = prompts[0][:shared], make_prompt_cache(self._model)
+            if tokens:
+                self._prefill(cache, tokens)
+        self._template, self._last_prompt = (tokens, cache), prompts[-1]
+        return len(tokens), cache
+
+    def _prefill(self, cache: Plain, tokens: Sequence[int]) -> Any:
+        """The last token's hidden state. -> [1, hidden]"""
+        for start in range(0, len(tokens), PREFILL_CHUNK):
+            hidden = self._model.model(mx.array([list(tokens[start : start + PREFILL_CHUNK])]), cache=cache)
             mx.eval([layer.state for layer in cache])
-        return cache, self._model(tokens[:, -1:], cache=cache)[:, -1]
+        return hidden[:, -1]
 
-    def _draw(self, logits: Any, dice: Dice) -> Draw:
-        temperatures, uniforms = mx.array(dice.temperatures)[:, None], mx.array(dice.uniforms)[:, None]
-        greedy = temperatures == 0
-        scaled = logits[:, : self._vocabulary].astype(mx.float32) / mx.where(greedy, 1.0, temperatures)
-        logprobs = scaled - mx.logsumexp(scaled, axis=-1, keepdims=True)
-        cumulative = mx.cumsum(mx.exp(logprobs), axis=-1)
-        tokens = (cumulative <= uniforms * cumulative[:, -1:]).sum(axis=-1, keepdims=True)
-        tokens = mx.minimum(tokens, logprobs.shape[1] - 1)
-        if not dice.temperatures.all():
-            tokens = mx.where(greedy, mx.argmax(logprobs, axis=-1, keepdims=True).astype(tokens.dtype), tokens)
-        picked = mx.take_along_axis(logprobs, tokens, axis=-1)
+    def _draw(self, hidden: Any, dice: Dice, lines: list[int]) -> Draw:
+        """`hidden` is by line, and `lines` says which each row draws from."""
+        head = self._model.get("lm_head") or self._model.model.embed_tokens.as_linear
+        logits = head(hidden)[:, : self._vocabulary].astype(mx.float32)
+        # On the CPU, MLX takes exponentials one at a time.
+        drawn = _sample(np, np.asarray(logits), dice, lines) if _on_cpu() else _sample(mx, logits, dice, lines)
         # The cache too: a part left lazy would be computed from whatever weights are written next.
-        mx.eval(tokens, picked, [layer.state for layer in self._cache])
-        return Draw(tokens[:, 0].tolist(), picked[:, 0].tolist())
+        mx.eval(drawn, self._cache.state)
+        return Draw(*(each.tolist() for each in drawn))
+
+
+def _on_cpu() -> bool:
+    return bool(mx.default_device() == mx.cpu)
+
+
+def _sample(library: Any, logits: Any, dice: Dice, lines: list[int]) -> list[Any]:
+    """Each row's token, and its log-probability. `library` is MLX or numpy."""
+    temperatures, rows = dice.by_line(lines, len(logits)), library.array(lines)
+    scaled = logits - logits.max(axis=-1, keepdims=True)
+    if not np.isin(temperatures, (0, 1)).all():
+        scaled /= library.array(np.where(temperatures == 0, 1, temperatures))
+    cumulative = library.cumsum(weights := library.exp(scaled), axis=-1)[rows]
+    tokens = (cumulative <= library.array(dice.uniforms[:, None]) * cumulative[:, -1:]).sum(axis=-1)
+    tokens = library.minimum(tokens, scaled.shape[1] - 1)
+    if not temperatures.all():
+        likeliest = scaled.argmax(axis=-1)[rows].astype(tokens.dtype)
+        tokens = library.where(library.array(dice.temperatures == 0), likeliest, tokens)
+    return [tokens, scaled[rows, tokens] - library.log(weights.sum(axis=-1))[rows]]
 
 
 @contextmanager

@@ -15,9 +15,15 @@ class Dice:
     """How each row draws its next token. The caller brings the randomness, so engines keep no random state."""
 
     temperatures: NDArray[np.float32]
-    """0 takes the likeliest token, and reports its log-probability at temperature 1."""
+    """0 takes the likeliest token, and reports its log-probability at temperature 1. A prompt's copies share one."""
     uniforms: NDArray[np.float32]
     """In [0, 1): where the token falls in the cumulative distribution."""
+
+    def by_line(self, lines: Sequence[int], count: int) -> NDArray[np.float32]:
+        """The temperature of each of `count` distributions, given the one that each row draws from. -> [count, 1]"""
+        temperatures = np.ones((count, 1), np.float32)
+        temperatures[lines, 0] = self.temperatures
+        return temperatures
 
 
 @dataclass(frozen=True)

@@ -1,103 +1,111 @@
-"""What the torch engine remembers of each row, and the layouts that fill it."""
+"""What the torch engine remembers of each line, and the layouts that fill it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from russet.consumers.engines.lines import Copies, Lines, shared_start
 from russet.models.layouts import TreeLayout
 from russet.models.tree import Tree
-
-GROWTH = 8
-"""Positions are added at least this many at a time."""
 
 
 @dataclass(frozen=True)
 class Parked:
-    """One row of a cache."""
+    """One line of a cache."""
 
     length: int
     keys_values: dict[int, Tensor]
     windows: dict[int, Tensor]
 
 
+@dataclass(frozen=True)
+class Opening:
+    """The last prompt that was computed. The next ones are likely to begin with the same template."""
+
+    tokens: Sequence[int] = ()
+    by_layer: dict[int, Tensor] = field(default_factory=dict)
+    """Keys and values, or a convolution's inputs: [..., tokens, channels]"""
+
+
 class Cache:
-    """Every row starts at position 0 of its own line, so rows come and go without any shifting."""
-
     def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.lengths: list[int] = []
-        self.kin: list[object] = []
-        """Rows with the same one have had the same tokens, and are computed once."""
+        self.device, self.lines = device, Lines()
         self.keys_values: dict[int, Tensor] = {}
-        """By layer: [rows, 2, key heads, positions, dim], with room to spare in rows and positions."""
+        """By layer: [lines, 2, key heads, positions, dim], with room to spare in lines and positions."""
         self.windows: dict[int, Tensor] = {}
-        """By layer: [rows, width, channels]"""
+        """By layer: [lines, width, channels]"""
 
-    def room(self, layer: int, like: Tensor, positions: int) -> Tensor:
-        """A layer's keys and values, grown to hold every row at this length. `like` is [key heads, tokens, dim]."""
-        old, rows = self.keys_values.get(layer), len(self.lengths)
-        if old is not None and old.shape[0] >= rows and old.shape[3] >= positions:
-            return old
-        positions = max(positions + max(GROWTH, positions // 8), 0 if old is None else old.shape[3] // 2)
-        # Zeros, since a masked NaN would still spoil the weighted sum.
-        new = like.new_zeros(rows, 2, like.shape[0], positions, like.shape[2])
-        if old is not None:
-            kept = old[:rows, :, :, :positions]
-            new[: kept.shape[0], :, :, : kept.shape[3]] = kept
-        self.keys_values[layer] = new
-        return new
+    def room(self, layer: int, like: Tensor) -> Tensor:
+        """A layer's keys and values, grown to hold every line. `like` is [key heads, tokens, dim]."""
+        old = self.keys_values.get(layer)
+        if size := self.lines.room((0, 0) if old is None else (old.shape[0], old.shape[3])):
+            # Zeros, since a masked NaN would still spoil the weighted sum.
+            new = self.keys_values[layer] = like.new_zeros(size[0], 2, like.shape[0], size[1], like.shape[2])
+            if old is not None:
+                kept = old[: len(self.lines), :, :, : size[1]]
+                new[: kept.shape[0], :, :, : kept.shape[3]] = kept
+        return self.keys_values[layer]
 
     def park(self, row: int) -> Parked:
-        length = self.lengths[row]
-        keys_values = {layer: stored[row, :, :, :length].clone() for layer, stored in self.keys_values.items()}
-        return Parked(length, keys_values, {layer: stored[row].clone() for layer, stored in self.windows.items()})
+        length = self.lines.lengths[line := self.lines.of_rows[row]]
+        keys_values = {layer: stored[line, :, :, :length].clone() for layer, stored in self.keys_values.items()}
+        return Parked(length, keys_values, {layer: stored[line].clone() for layer, stored in self.windows.items()})
 
     def add_windows(self, layer: int, windows: Tensor) -> None:
         self.windows[layer] = torch.cat([self.windows[layer], windows]) if layer in self.windows else windows
 
     def keep(self, rows: Sequence[int]) -> None:
-        if not rows:
-            self.lengths, self.kin, self.keys_values, self.windows = [], [], {}, {}
-            return
-        self.lengths, self.kin = [self.lengths[row] for row in rows], [self.kin[row] for row in rows]
-        moves = [(new, old) for new, old in enumerate(rows) if new != old]
-        if moves:
-            new, old = torch.tensor(moves, device=self.device).T
-            longest = max(self.lengths)
-            for stored in self.keys_values.values():
+        self.copy(self.lines.keep(rows))
+
+    def copy(self, copies: Copies) -> None:
+        """Follow a change to the lines."""
+        if copies:
+            new, old = torch.tensor(copies, device=self.device).T
+            longest = max(self.lines.lengths[line] for line, _ in copies)
+            for layer in self.keys_values:
+                # Only a fork can need more room, and growing first would lose the lines that move down.
+                stored = self.keys_values[layer]
+                stored = self.room(layer, stored[0, 0]) if copies[0][0] > copies[0][1] else stored
                 stored[new, :, :, :longest] = stored[old, :, :, :longest]
-        self.windows = {layer: window[list(rows)] for layer, window in self.windows.items()}
+        if self.windows:
+            sources = dict(copies)
+            order = torch.tensor([sources.get(line, line) for line in range(len(self.lines))], device=self.device)
+            self.windows = {layer: window[order] for layer, window in self.windows.items()}
 
 
 class Prefill(TreeLayout):
-    """Computes prompts as a tree, and gives each of their copies a row of the cache."""
+    """Computes prompts as a tree, from where they leave the last one, and gives each a line of the cache."""
 
-    def __init__(self, cache: Cache, prompts: Sequence[Sequence[int]], copies: Sequence[int]) -> None:
-        super().__init__(Tree(prompts), cache.device)
-        paths = [path for path, count in zip(self.tree.paths, copies, strict=True) for _ in range(count)]
-        longest = max(map(len, paths))
+    def __init__(self, cache: Cache, prompts: Sequence[Sequence[int]], copies: Sequence[int], last: Opening) -> None:
+        super().__init__(Tree(prompts), cache.device, known=shared_start(prompts, last.tokens))
+        paths, longest = self.tree.paths, max(map(len, prompts))
         padded = np.stack([np.pad(path, (0, longest - len(path)), "edge") for path in paths])
         self._nodes = torch.from_numpy(padded).to(cache.device)
-        self.last = self._nodes[:, -1]
-        """For each new row, the node of its prompt's last token."""
-        self._cache, self._rows = cache, slice(len(cache.lengths), len(cache.lengths) + len(paths))
-        cache.lengths += map(len, paths)
-        cache.kin += [kin for count in copies for kin in [object()] * count]
+        self.ends = self._nodes[:, -1] - self.known
+        """For each prompt, its last token's place in this pass."""
+        self._cache, self._lines = cache, slice(len(cache.lines), len(cache.lines) + len(paths))
+        self.of_rows = cache.lines.add([len(path) for path in paths], copies)
+        self._last, self.opening = last, Opening(prompts[-1])
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        stored = self._cache.room(layer, key, max(self._cache.lengths))
-        both = torch.stack([key, value])[:, :, self._nodes]
-        stored[self._rows, :, :, : self._nodes.shape[1]] = both.permute(2, 0, 1, 3, 4)
-        return super().attend(layer, query, key, value, scale)
+        both = self._whole(layer, torch.stack([key, value]))
+        stored = self._cache.room(layer, key)
+        stored[self._lines, :, :, : self._nodes.shape[1]] = both[:, :, self._nodes].permute(2, 0, 1, 3, 4)
+        return super().attend(layer, query, both[0], both[1], scale)
 
     def window(self, layer: int, values: Tensor, width: int) -> Tensor:
-        windows = super().window(layer, values, width)
-        self._cache.add_windows(layer, windows[self.last])
+        windows = super().window(layer, self._whole(layer, values), width)
+        self._cache.add_windows(layer, windows[self.ends])
         return windows
+
+    def _whole(self, layer: int, new: Tensor) -> Tensor:
+        whole = torch.cat([self._last.by_layer[layer][..., : self.known, :], new], dim=-2) if self.known else new
+        self.opening.by_layer[layer] = whole.index_select(-2, self._nodes[-1, : len(self.opening.tokens)])
+        return whole
 
 
 class Resume:
@@ -108,13 +116,12 @@ class Resume:
         self.tokens = torch.tensor(tokens, device=cache.device)
         self.positions = torch.arange(parked.length, length, device=cache.device)
         self._mask = torch.arange(length, device=cache.device) <= self.positions[:, None]
-        self._cache, self._parked, self._row = cache, parked, len(cache.lengths)
-        cache.lengths.append(length)
-        cache.kin.append(object())
+        self._cache, self._parked, self._line = cache, parked, len(cache.lines)
+        cache.lines.add([length], [1])
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         both = torch.cat([self._parked.keys_values[layer], torch.stack([key, value])], dim=2)
-        self._cache.room(layer, key, max(self._cache.lengths))[self._row, :, :, : both.shape[2]] = both
+        self._cache.room(layer, key)[self._line, :, :, : both.shape[2]] = both
         keys, values = both.repeat_interleave(len(query) // len(key), 1)[:, None]
         output = functional.scaled_dot_product_attention(query[None], keys, values, attn_mask=self._mask, scale=scale)
         return output[0].transpose(0, 1)
@@ -126,32 +133,30 @@ class Resume:
 
 
 class Step:
-    """One new token on every row of the cache. Of rows that are still alike, only the first goes through the model."""
+    """One new token on every line of the cache."""
 
     def __init__(self, cache: Cache, tokens: Sequence[int]) -> None:
-        places: dict[tuple[object, int], int] = {}
-        kin = [places.setdefault(pair, len(places)) for pair in zip(cache.kin, tokens, strict=True)]
-        device, alike = cache.device, len(places) < len(kin)
-        self.spread = torch.tensor(kin, device=device) if alike else slice(None)
-        """From what is computed to every row."""
-        self._first = torch.from_numpy(np.unique(kin, return_index=True)[1]).to(device) if alike else slice(None)
-        self._lengths = torch.tensor(cache.lengths, device=device)
-        self.tokens, self.positions = torch.tensor(tokens, device=device)[self._first], self._lengths[self._first]
-        cache.lengths, cache.kin = [length + 1 for length in cache.lengths], list(kin)
-        self._cache, self._longest = cache, max(cache.lengths)
-        self._rows = torch.arange(len(tokens), device=device)
-        self._mask = (torch.arange(self._longest, device=device) <= self._lengths[:, None])[:, None, None]
+        (by_line, forks), device = cache.lines.extend(tokens), cache.device
+        if forks:
+            cache.copy(forks)
+        self.tokens = torch.tensor(by_line, device=device)
+        self.positions = torch.tensor(cache.lines.lengths, device=device) - 1
+        self._cache, self._longest = cache, max(cache.lines.lengths)
+        self._lines = torch.arange(len(by_line), device=device)
+        self._mask = (torch.arange(self._longest, device=device) <= self.positions[:, None])[:, None, None]
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        stored = self._cache.room(layer, key, self._longest)
-        stored[self._rows, :, :, self._lengths] = torch.stack([key, value]).permute(2, 0, 1, 3)[self.spread]
-        keys, values = stored[: len(self._rows), :, :, : self._longest].unbind(1)
+        stored = self._cache.room(layer, key)
+        stored[self._lines, :, :, self.positions] = torch.stack([key, value]).permute(2, 0, 1, 3)
+        keys, values = stored[: len(self._lines), :, :, : self._longest].unbind(1)
+        if self._mask.dtype == torch.bool:  # Or every layer would convert it.
+            self._mask = torch.where(self._mask, 0.0, -torch.inf).to(key.dtype)
         # The query heads that share a key head stand in as that head's positions, so no key is repeated.
-        grouped = query.transpose(0, 1)[self.spread].unflatten(1, (len(key), -1))
+        grouped = query.transpose(0, 1).unflatten(1, (len(key), -1))
         output = functional.scaled_dot_product_attention(grouped, keys, values, attn_mask=self._mask, scale=scale)
-        return output.flatten(1, 2)[self._first]
+        return output.flatten(1, 2)
 
     def window(self, layer: int, values: Tensor, width: int) -> Tensor:
         stored = self._cache.windows
-        stored[layer] = torch.cat([stored[layer][:, 1:], values[self.spread][:, None]], dim=1)
-        return stored[layer][self._first]
+        stored[layer] = torch.cat([stored[layer][:, 1:], values[:, None]], dim=1)
+        return stored[layer]

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
 
 from russet.consumers.engines.protocol import Dice, Draw
-from russet.consumers.engines.torch_cache import Cache, Parked, Prefill, Resume, Step
+from russet.consumers.engines.torch_cache import Cache, Opening, Parked, Prefill, Resume, Step
 from russet.consumers.engines.torch_weights import TorchWeights
 from russet.consumers.memory import Machine
 from russet.errors import brief
@@ -38,7 +39,8 @@ class TorchEngine:
         )
         if form.lora_rank:
             self._network.add_adapters(form)
-        self._cache, self._passes = Cache(device), 0
+        self._network.fuse()
+        self._cache, self._opening, self._passes = Cache(device), Opening(), 0
         self._turn = threading.Lock() if one_thread_only(device) else nullcontext()
         self._weights = TorchWeights(self._network, form)
         self.shapes = self._weights.shapes
@@ -49,6 +51,7 @@ class TorchEngine:
 
     def write(self, patch: Patch) -> None:
         self._weights.write(patch)
+        self._opening = Opening()
         if self._passes:
             self._passes = 0
             for layer in self._network.linears:
@@ -61,56 +64,60 @@ class TorchEngine:
         return torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
 
     def admit(self, prompts: Sequence[Sequence[int]], copies: Sequence[int], dice: Dice) -> Draw:
-        with self._turn, _decoding():
-            layout = Prefill(self._cache, prompts, copies)
-            nodes, spread = layout.last.unique(return_inverse=True)
-            return self._draw(self._network.hidden(layout)[nodes], dice, spread)
+        with self._decoding():
+            layout = Prefill(self._cache, prompts, copies, self._opening)
+            hidden, self._opening = self._network.hidden(layout)[layout.ends], layout.opening
+            return self._draw(hidden, dice, layout.of_rows)
 
     def step(self, tokens: Sequence[int], dice: Dice) -> Draw:
-        with self._turn, _decoding():
+        with self._decoding():
             self._passes += 1
             if self._passes == PACK_AFTER:
                 pack(self._network.linears)
             layout = Step(self._cache, tokens)
-            return self._draw(self._network.hidden(layout), dice, layout.spread)
+            return self._draw(self._network.hidden(layout), dice, self._cache.lines.of_rows)
 
     def park(self, row: int) -> Parked:
-        with self._turn, _decoding():
+        with self._decoding():
             return self._cache.park(row)
 
     def resume(self, parked: object, tokens: Sequence[int], dice: Dice) -> Draw:
         assert isinstance(parked, Parked)
-        with self._turn, _decoding():
-            return self._draw(self._network.hidden(Resume(self._cache, parked, tokens))[-1:], dice)
+        with self._decoding():
+            return self._draw(self._network.hidden(Resume(self._cache, parked, tokens))[-1:], dice, [0])
 
     def keep(self, rows: Sequence[int]) -> None:
-        with self._turn, _decoding():
-            self._cache.keep(rows)
-        if not rows:
+        if rows:
+            with self._decoding():
+                self._cache.keep(rows)
+        else:
+            self._cache = Cache(self._network.device)
             cores().rest()
 
-    def _draw(self, hidden: Tensor, dice: Dice, spread: Tensor | slice = slice(None)) -> Draw:
-        temperatures, uniforms = (
-            torch.from_numpy(each).to(hidden.device)[:, None] for each in (dice.temperatures, dice.uniforms)
+    def _draw(self, hidden: Tensor, dice: Dice, lines: list[int]) -> Draw:
+        """`hidden` is by line, and `lines` says which each row draws from."""
+        temperatures, uniforms, rows = (
+            torch.from_numpy(each).to(hidden.device)
+            for each in (dice.by_line(lines, len(hidden)), dice.uniforms[:, None], np.array(lines))
         )
-        greedy = temperatures == 0
-        logprobs = (self._network.logits(hidden)[spread].float() / torch.where(greedy, 1.0, temperatures)).log_softmax(
-            -1
-        )
-        cumulative = logprobs.exp().cumsum(-1)
+        logits, greedy = self._network.logits(hidden).float(), temperatures == 0
+        if not np.isin(dice.temperatures, (0, 1)).all():
+            logits /= torch.where(greedy, 1.0, temperatures)
+        logprobs = logits.log_softmax(-1)
+        cumulative = torch.exp(logprobs, out=logits).cumsum_(-1).index_select(0, rows)
         tokens = torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True)
         tokens = tokens.clamp_(max=logprobs.shape[1] - 1)
         if not dice.temperatures.all():
-            tokens = torch.where(greedy, logprobs.argmax(-1, keepdim=True), tokens)
-        return Draw(tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist())
+            tokens = torch.where(greedy[rows], logprobs.argmax(-1, keepdim=True)[rows], tokens)
+        return Draw(tokens[:, 0].tolist(), logprobs[rows, tokens[:, 0]].tolist())
 
-
-@contextmanager
-def _decoding() -> Iterator[None]:
-    try:
-        with torch.inference_mode():
-            yield
-    except RuntimeError as error:
-        if out_of_memory(error):
-            raise MemoryError(brief(error)) from None
-        raise
+    @contextmanager
+    def _decoding(self) -> Iterator[None]:
+        try:
+            with self._turn, torch.inference_mode():
+                self._weights.settle()
+                yield
+        except RuntimeError as error:
+            if out_of_memory(error):
+                raise MemoryError(brief(error)) from None
+            raise

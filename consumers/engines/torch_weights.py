@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from russet.models.network import Network
@@ -14,6 +15,8 @@ class TorchWeights:
     def __init__(self, network: Network, form: Form) -> None:
         self._views: dict[str, Tensor] = dict(network.views())
         self._coded: dict[str, Bits] = {}
+        self._replaced: set[str] = set()
+        """Matrices with a part written whole, whose values are still to be worked out."""
         self.shapes = {name: tuple(view.shape) for name, view in self._views.items()}
         for name, shape in list(self.shapes.items()):
             if form.quantises(name, shape):
@@ -26,30 +29,29 @@ class TorchWeights:
         return self._coded[name].flatten() if name in self._coded else to_bits(self._views[name]).reshape(-1)
 
     def write(self, patch: Patch) -> None:
-        if patch.name in self._coded:
-            self._coded[patch.name].reshape(-1)[slice(None) if patch.positions is None else patch.positions] = (
-                patch.values
-            )
-            return self._dequantise(patch)
-        flat = self._views[patch.name].view(-1)
-        values = from_bits(patch.values).to(flat.device)
-        if patch.positions is None:
-            flat.copy_(values)
-        else:
-            flat[torch.from_numpy(patch.positions).to(flat.device)] = values.to(flat.dtype)
-        return None
-
-    def _dequantise(self, patch: Patch) -> None:
-        """Only the groups that the patch touched."""
-        names = parts(patch.name)
-        codes, scales, biases = (
-            self._coded[names[0]].reshape(-1, GROUP),
-            *(self._coded[n].reshape(-1) for n in names[1:]),
-        )
-        target = self._views[names[0]].view(-1, GROUP)
-        if patch.positions is None:
-            target.copy_(torch.from_numpy(dequantised(codes, scales, biases)))
+        if patch.name not in self._coded:
+            flat = self._views[patch.name].view(-1)
+            values = from_bits(patch.values).to(flat.device)
+            if patch.positions is None:
+                flat.copy_(values)
+            else:
+                flat[torch.from_numpy(patch.positions).to(flat.device)] = values.to(flat.dtype)
             return
-        groups = np.unique(patch.positions // GROUP) if patch.name == names[0] else patch.positions
-        values = torch.from_numpy(dequantised(codes[groups], scales[groups], biases[groups]))
-        target[torch.from_numpy(groups).to(target.device)] = values.to(target)
+        matrix, where = parts(patch.name)[0], patch.positions
+        self._coded[patch.name].reshape(-1)[slice(None) if where is None else where] = patch.values
+        if where is None:
+            self._replaced.add(matrix)
+        elif matrix not in self._replaced:
+            self._dequantise(matrix, np.unique(where // GROUP) if patch.name == matrix else where)
+
+    def settle(self) -> None:
+        """Call between writing and computing."""
+        for matrix in list(self._replaced):
+            self._dequantise(matrix, slice(None))
+            self._replaced.remove(matrix)
+
+    def _dequantise(self, matrix: str, groups: NDArray[np.int64] | slice) -> None:
+        target = self._views[matrix].view(-1, GROUP)
+        coded = (self._coded[name].reshape(len(target), -1)[groups] for name in parts(matrix))
+        where = groups if isinstance(groups, slice) else torch.from_numpy(groups).to(target.device)
+        target[where] = torch.from_numpy(dequantised(*coded)).to(target)

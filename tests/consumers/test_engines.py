@@ -1,11 +1,14 @@
 """The contract that both engines keep."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
+import mlx.core as mx
 import numpy as np
 import pytest
 import torch
 
+from russet.consumers.engines.mlx_engine import _sample
 from russet.consumers.engines.protocol import Dice
 from russet.consumers.rollouts import Rollouts
 from russet.environments.protocol import Grade
@@ -57,6 +60,44 @@ def test_log_probabilities_are_the_trainers_while_rows_come_and_go(load, tiny, a
     for each in tasks:
         for row in done[each.lease]:
             np.testing.assert_allclose(row.logprobs, trainers(network, each.tokens, row), atol=1e-3)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_a_template_is_computed_once_for_prompts_that_come_one_by_one(load, tiny, monkeypatch, architecture):
+    engine, network = load(tiny(architecture))
+    template, counts = LONG * 3, []
+    embedding = type((engine._network._model if hasattr(engine, "_network") else engine._model).model.embed_tokens)
+    plain = embedding.__call__
+    monkeypatch.setattr(embedding, "__call__", lambda own, ids: counts.append(ids.shape[-1]) or plain(own, ids))
+    endings = [[5, 6], [7], [8, 9, 9], [8, 9], [8, 9], [4]]
+    prompts, computed = [template + ending for ending in endings] + [template[:20], [3], template], []
+    for lease, prompt in enumerate(prompts):
+        counts.clear()
+        rows = decode(engine, [task(lease, prompt, length=3)], stop_ids=())[lease]
+        computed.append(counts[0])
+        for row in rows:
+            np.testing.assert_allclose(row.logprobs, trainers(network, prompt, row), atol=1e-3)
+    assert computed[0] > len(template)
+    assert max(computed[2:6]) <= 3
+
+
+def test_copies_are_computed_once_until_they_differ(load, tiny):
+    engine, _ = load(tiny("lfm2"))
+    dice, told = Dice(np.ones(4, np.float32), np.full(4, 0.5, np.float32)), [[5, 6, 7], [5, 6, 8], [5, 9, 7], [5, 6, 7]]
+    engine.admit([SHORT], [4], dice)
+    for tokens, lines in zip(zip(*told, strict=True), [1, 2, 3], strict=True):
+        draw = engine.step(tokens, dice)
+        assert len(engine._cache.lines) == lines
+    for tokens, token, logprob in zip(told, draw.tokens, draw.logprobs, strict=True):
+        assert logprob == pytest.approx(reference_logprobs(tiny("lfm2"), SHORT + tokens, [token])[0], abs=1e-4)
+
+
+def test_mlx_samples_on_a_gpu_as_it_does_on_the_cpu():
+    rng, lines = np.random.default_rng(0), [0, 0, 2, 1, 2]
+    logits = rng.normal(0, 3, (3, 50)).astype(np.float32)
+    dice = Dice(np.array([0.6, 0.6, 1, 0, 1], np.float32), rng.random(5, np.float32))
+    for ours, theirs in zip(_sample(mx, mx.array(logits), dice, lines), _sample(np, logits, dice, lines), strict=True):
+        np.testing.assert_allclose(ours.tolist(), theirs, atol=1e-5)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])
@@ -166,7 +207,8 @@ def test_200_jobs_and_an_allocation_error_leave_memory_level(load, tiny):
 
     def failing_once(tokens, dice):
         stored = engine._cache
-        sizes.append(sum(each.nbytes for each in (stored if isinstance(stored, list) else stored.keys_values.values())))
+        held = stored.keys_values.values() if hasattr(stored, "keys_values") else itertools.chain(*stored.state)
+        sizes.append(sum(each.nbytes for each in held))
         if len(sizes) == 20:
             raise MemoryError("made to fail")
         return step(tokens, dice)
