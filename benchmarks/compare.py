@@ -6,16 +6,19 @@ import json
 import os
 import statistics
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 import orjson
 
+from russet.access import FolderAccess
 from russet.environments.gsm8k import Gsm8k
 from russet.environments.protocol import Prompt
 from russet.models.source import locate
 from russet.producers.config import DataSection
+from russet.producers.enqueue import enqueue
 from russet.producers.sources import training_prompts
 from tests.support.runs import ROOT, Run
 
@@ -50,6 +53,24 @@ def real_run(model: Path, recipe: str) -> Iterator[Run]:
             yield run
         finally:
             run.close(show=False)
+
+
+def timed_steps(run: Run, rows: Iterable[Prompt], **settings: object) -> list[dict]:
+    """Train on these prompts, which are enqueued once the trainer and its worker have loaded the model.
+
+    Returns the steps' metrics, each with the seconds that had `elapsed` when it was done.
+    """
+    run.train(**settings, data__path="", data__epochs=0, eval__prompts=0)
+    run.wait_for(lambda summary: any(worker.version is not None for worker in summary.workers))
+    access, lines, times = FolderAccess(run.dir), [orjson.dumps(row) for row in rows], []
+    port, began = access.port(), time.perf_counter()
+    enqueue(port, lines)
+    with (run.dir / "metrics.jsonl").open("rb") as metrics:
+        while run.trainer.poll() is None:
+            time.sleep(0.02)
+            times += [time.perf_counter() - began] * metrics.read().count(b"\n")
+    assert run.trainer.returncode == 0, run.output(run.trainer)
+    return [step | {"elapsed": seconds} for step, seconds in zip(run.rows("metrics.jsonl"), times, strict=True)]
 
 
 def alternate(rounds: int, ours: Callable[[int], float], theirs: Callable[[int], float]) -> list[tuple[float, float]]:

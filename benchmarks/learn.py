@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import peer_trl
-from benchmarks.compare import alternate, parser_for, real_run, report
+from benchmarks.compare import alternate, parser_for, real_run, report, timed_steps
 from russet.access import FolderAccess
 from russet.consumers.standalone import Model, Standalone
 from russet.environments.protocol import Prompt
@@ -30,11 +30,10 @@ def reaches_target(rewards: Callable[[list[Prompt]], list[float]]) -> bool:
 
 def by_russet(model: Path, seed: int) -> float:
     with real_run(model, "quickstart") as run:
-        run.train(model__name=model, seed=seed, eval__prompts=0, train__steps=MOST_STEPS, weights__keep_anchors=99)
-        assert run.trainer.wait() == 0, run.output(run.trainer)
-        versions, seconds = FolderAccess(run.dir).versions(), 0.0
-        for step in run.rows("metrics.jsonl"):
-            seconds += sum(step["seconds"].values())
+        settings = {"model__name": model, "seed": seed, "train__steps": MOST_STEPS, "weights__keep_anchors": 99}
+        steps = timed_steps(run, TASK.generate(False, seed), **settings)
+        versions = FolderAccess(run.dir).versions()
+        for step in steps:
             with tempfile.TemporaryDirectory() as scratch:
                 tensors = versions.fetch(step["version"], Path(scratch), description := Path(scratch, "description"))
                 loaded = Standalone(Model(description, tensors.items(), versions.form), TASK, 6, tags=False)
@@ -44,7 +43,7 @@ def by_russet(model: Path, seed: int) -> float:
                 return [rollout.rows[0].result.grade.reward for rollout in loaded.play(tasks, 0.0)]
 
             if reaches_target(rewards):
-                return seconds
+                return step["elapsed"]
     raise SystemExit("russet did not reach the target.")
 
 

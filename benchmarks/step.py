@@ -6,19 +6,18 @@ russet's time runs from its loaded model, and so includes the first rollouts, wh
 import argparse
 
 from benchmarks import peer_trl
-from benchmarks.compare import alternate, gsm8k, parser_for, real_run, report
+from benchmarks.compare import alternate, gsm8k, parser_for, real_run, report, timed_steps
 from benchmarks.rewards import alternating
 from russet.environments.gsm8k import Gsm8k
 from russet.recipe import build_recipe, read_recipe
 from tests.support.runs import ROOT
-from tests.support.tiny import write_rows
 
 PROMPTS = 4
 
 
 def work(options: argparse.Namespace, number: int) -> tuple[dict, list[dict]]:
     rows = gsm8k(options.data, PROMPTS * options.steps * (number + 1))[-PROMPTS * options.steps :]
-    settings = {"model.name": str(options.model), "seed": number, "rollout.max_new_tokens": 128, "eval.prompts": 0}
+    settings = {"model.name": str(options.model), "seed": number, "rollout.max_new_tokens": 128}
     settings |= {"train.groups_per_step": PROMPTS, "train.steps": options.steps}
     return settings, [{"prompt": Gsm8k().chat(row)} for row in rows]
 
@@ -26,10 +25,8 @@ def work(options: argparse.Namespace, number: int) -> tuple[dict, list[dict]]:
 def by_russet(settings: dict, rows: list[dict]) -> float:
     with real_run(settings["model.name"], "gsm8k") as run:
         task = {"env.name": "benchmarks.rewards:alternating", "env.path": ROOT}
-        run.train(**settings, **task, data__path=write_rows(run.root / "prompts.jsonl", rows))
-        assert run.trainer.wait() == 0, run.output(run.trainer)
-        steps = run.rows("metrics.jsonl")
-    return sum(step["tokens"] for step in steps) / sum(sum(step["seconds"].values()) for step in steps)
+        steps = timed_steps(run, rows, **settings, **task)
+    return sum(step["tokens"] for step in steps) / steps[-1]["elapsed"]
 
 
 def by_trl(settings: dict, rows: list[dict]) -> float:

@@ -101,7 +101,7 @@ class Consumer:
             return
         groups = self._groups(machine, head)
         engine = load_engine(name, self._folder, spec.vocabulary, Form(spec.plane, spec.lora_rank, spec.lora_alpha))
-        bounds = Bounds(spec.vocabulary, spec.context, frozenset(spec.stop_ids), spec.max_new_tokens)
+        bounds = Bounds(spec.vocabulary, spec.context, frozenset(spec.stop_ids))
         referee = Referee(environment, tokenizer, bounds, tags=spec.env.get("tool_format") == "tags")
         rollouts = Rollouts(engine, referee.ends_turn, spec.temperature, groups * spec.group_size, referee.multi_turn)
         digest, checked, line = spec.digest, False, Line()

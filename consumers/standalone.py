@@ -35,10 +35,10 @@ def model_in(source: Path, scratch: Path) -> Model:
 
 class Standalone:
     def __init__(self, weights: Model, environment: Environment, max_new_tokens: int, tags: bool) -> None:
-        self.name, self.description = engine_name(), weights.description
+        self.name, self.description, self._max_new_tokens = engine_name(), weights.description, max_new_tokens
         self.tokenizer = Tokenizer(self.description)
         model = limits(self.description, self.tokenizer.size, self.tokenizer.eos_id)
-        bounds = Bounds(model.vocabulary, model.context, model.stop_ids, max_new_tokens)
+        bounds = Bounds(model.vocabulary, model.context, model.stop_ids)
         self.referee = Referee(environment, self.tokenizer, bounds, tags)
         self.engine = load_engine(self.name, self.description, model.vocabulary, weights.form)
         unwritten = set(self.engine.shapes)
@@ -49,7 +49,7 @@ class Standalone:
 
     def task(self, number: int, prompt: Prompt, samples: int, seed: int) -> Task:
         tokens = self.referee.opening(prompt)
-        limit = self.referee.limit(tokens)
+        limit = min(self._max_new_tokens, self.referee.bounds.context - len(tokens))
         return Task(lease=number, tokens=tokens, prompt=prompt, samples=samples, max_new_tokens=limit, seed=seed)
 
     def play(self, tasks: Sequence[Task], temperature: float, rows: int | None = None) -> Iterator[Rollout]:

@@ -26,7 +26,7 @@ from russet.queues.connection import TIMEOUT
 from russet.queues.credentials import invited_as
 from russet.queues.rq_view import live_runs
 from russet.queues.worker_port import WorkerPort
-from russet.runtime import collect_less
+from russet.runtime import collect_less, share_one_heap
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +67,7 @@ class Worker(SimpleWorker):
 
     def _consume(self) -> None:
         collect_less()
+        share_one_heap()
         load_env_file()
         if engine_name() == "mlx":  # A missing engine is reported before anything is downloaded.
             sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # Or transformers would load it, unused.

@@ -32,7 +32,6 @@ class Bounds:
     vocabulary: int
     context: int
     stop_ids: Collection[int]
-    max_new_tokens: int
     max_prompt_tokens: int | None = None
 
 
@@ -62,10 +61,6 @@ class Referee:
         if max(tokens) >= bounds.vocabulary:
             raise BadPrompt(f"the prompt has token {max(tokens)}, for which the model has no embedding")
         return tokens
-
-    def limit(self, opening: Sequence[int]) -> int:
-        """Most tokens after this prompt, tool output included."""
-        return min(self.bounds.max_new_tokens, self.bounds.context - len(opening))
 
     def ends_turn(self, tokens: Sequence[int], start: int) -> bool:
         """Whether the last token ends the turn that began at `start`."""

@@ -1,8 +1,6 @@
 """Choosing where torch computes, and in what precision."""
 
-import ctypes
 import os
-import platform
 
 import torch
 
@@ -30,15 +28,6 @@ def compute_dtype(device: torch.device) -> torch.dtype:
 def one_thread_only(device: torch.device) -> bool:
     """torch's MPS back end can crash when two threads use it at once."""
     return device.type == "mps"
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from handing each freed tensor back to the system, only to fault its pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        # Larger tensors stay mapped: on the heap they leave holes, and memory grows with every step.
-        mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD, at its maximum.
-        mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
 
 
 def out_of_memory(error: BaseException) -> bool:

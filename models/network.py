@@ -146,6 +146,17 @@ class Network:
         self.device = device
         self._list_tensors()
 
+    def split_tied_gradient(self) -> Tensor | None:
+        """Give tied embeddings a parameter of their own on the same memory, with a sparse gradient, and return it.
+
+        A pass looks up few rows, and would otherwise fill a whole table with zeros to add to the output layer's.
+        """
+        embeddings = self._model.model.embed_tokens
+        if embeddings.weight is not self._model.lm_head.weight or not embeddings.weight.requires_grad:
+            return None
+        embeddings.weight, embeddings.sparse = (own := nn.Parameter(embeddings.weight.detach())), True
+        return own
+
     def enter(self, compute: Callable[[], Tensor]) -> Tensor:
         """A sharded network computes only inside this."""
         result: Tensor = self._root(compute)

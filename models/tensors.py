@@ -49,8 +49,16 @@ def named_bits(name: str, tensors: list[Tensor]) -> Iterator[tuple[str, Bits]]:
             yield parts(piece)[index] if index else piece, _as_bits(view)
 
 
-def to_bits(tensor: Tensor) -> Bits:
-    return _as_bits(tensor.detach().to(torch.bfloat16, copy=True))
+def as_bfloat16(rounded: Tensor) -> Tensor:
+    """A copy of a tensor whose values bfloat16 holds exactly."""
+    if rounded.dtype != torch.float32 or not rounded.is_cpu or not rounded.numel():
+        return rounded.to(torch.bfloat16, copy=True)
+    # Not by torch: it would give this thread its own team of threads, and then every team stops spinning, and is slow.
+    return torch.from_numpy(rounded.numpy().view(np.int16)[..., 1::2].copy()).view(torch.bfloat16)
+
+
+def to_bits(rounded: Tensor) -> Bits:
+    return _as_bits(as_bfloat16(rounded))
 
 
 def _as_bits(tensor: Tensor) -> Bits:

@@ -32,9 +32,6 @@ class Rules:
     queue: QueueSection
     intake: Intake
 
-    def new_tokens(self, ticket: Ticket) -> int:
-        return min(self.spec.max_new_tokens, self.spec.context - len(ticket.tokens))
-
 
 class Dispatcher:
     def __init__(self, rules: Rules, ledger: Ledger, fleet: Fleet, window: Window, trust: Trust) -> None:
@@ -96,7 +93,9 @@ class Dispatcher:
             return self._receipt(worker, record.lease, *self._fate(record.lease))
         ticket, rules = lease.ticket, self.rules
         try:
-            samples = rules.intake(record, arrays, rules.spec, ticket.tokens, lease.samples, rules.new_tokens(ticket))
+            samples = rules.intake(
+                record, arrays, rules.spec, ticket.tokens, lease.samples, rules.spec.limit(ticket.tokens)
+            )
             self._check_versions(record, lease)
         except Rejected as rejected:
             self._close(member, lease, Verdict.DUPLICATE, "a record for this lease has already arrived")

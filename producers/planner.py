@@ -117,7 +117,7 @@ class Planner:
                     tokens=ticket.tokens,
                     prompt=ticket.prompt,
                     samples=lease.samples,
-                    max_new_tokens=rules.new_tokens(ticket),
+                    max_new_tokens=rules.spec.limit(ticket.tokens),
                     seed=xxhash.xxh3_64_intdigest(f"{rules.seed} {lease.id}".encode()) >> 11,
                     evaluation=ticket.evaluation,
                 )

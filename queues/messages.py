@@ -82,6 +82,10 @@ class Spec(Message):
     def digest(self) -> str:
         return xxhash.xxh3_64_hexdigest(self.encode())
 
+    def limit(self, prompt: list[int]) -> int:
+        """Most tokens after this prompt, tool output included."""
+        return min(self.max_new_tokens, self.context - len(prompt))
+
 
 class GateAddress(BaseModel):
     address: str

@@ -16,6 +16,8 @@ from russet.weights.exports import Kind, write_adapter, write_model
 from russet.weights.planes import INT8, Bits, Form, Mismatch, digest_of
 from russet.weights.rebuild import rebuild
 
+VERSION = "version"
+
 
 @contextmanager
 def new_folder(path: Path, replace: bool = False) -> Iterator[Path]:
@@ -65,8 +67,8 @@ class Versions:
     def fetch(self, version: int, scratch: Path, description: Path | None) -> dict[str, Bits]:
         """The version's tensors, mapped from files in `scratch`. With no `description` to fill, no base either."""
         try:
-            rebuild(self.links, version, self.url, scratch / "version")
-            tensors = open_anchor(scratch / "version")
+            rebuild(self.links, version, self.url, scratch / VERSION)
+            tensors = open_anchor(scratch / VERSION)
             if description:
                 download_model_files(self.files, lambda key, path: download(self.url(key), path), description)
             if description and self.form.lora_rank:
@@ -88,5 +90,8 @@ class Versions:
         with new_folder(out) as folder, tempfile.TemporaryDirectory(dir=folder) as scratch:
             if kind == "adapter":
                 write_adapter(folder, self.fetch(version, Path(scratch), None), self.form, self.model, self.revision)
+            elif self.form == Form():
+                self.fetch(version, Path(scratch), folder)
+                Path(scratch, VERSION).replace(folder / "model.safetensors")  # An anchor is such a model as it is.
             else:
                 write_model(folder, self.fetch(version, Path(scratch), folder), self.form, kind)

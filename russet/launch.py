@@ -199,8 +199,6 @@ class Term:
 
     def _train(self, progress: Progress, stack: ExitStack) -> None:
         """Train until the run ends, then save what there is to save, whatever ended it."""
-        from russet.assembly import leave_model  # Imported late: the workers load torch in these same seconds.
-
         trainer = None
         with closing(Uploader(self._plan.store, self._folder, self._term, self._fail)) as uploader:
             with self._failing():
@@ -220,10 +218,13 @@ class Term:
             self._publisher.close()
             if saving and saving.consistent and not saving.learner.ranks.broken:
                 with self._failing():
+                    from russet.assembly import leave_model
+
                     leave_model(self._plan, self._folder, saving.learner)
                     self.exported = True
 
     def _make_trainer(self, progress: Progress, stack: ExitStack) -> "Trainer":
+        # Imported late: the workers load torch in these same seconds.
         from russet.assembly import make_learner, settle_base
         from russet.trainer.audit import Auditor
         from russet.trainer.loop import Trainer

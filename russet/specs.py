@@ -51,26 +51,20 @@ def make_spec(plan: Plan, description: Path, tokenizer: Tokenizer) -> Spec:
 
 
 def make_referee(plan: Plan, spec: Spec, tokenizer: Tokenizer) -> Referee:
-    bounds = Bounds(
-        spec.vocabulary,
-        spec.context,
-        frozenset(spec.stop_ids),
-        spec.max_new_tokens,
-        plan.recipe.rollout.max_prompt_tokens,
-    )
+    bounds = Bounds(spec.vocabulary, spec.context, frozenset(spec.stop_ids), plan.recipe.rollout.max_prompt_tokens)
     return Referee(plan.environment, tokenizer, bounds, tags=plan.recipe.env.tool_format == "tags")
 
 
 def longest_prompt(plan: Plan, referee: Referee, held_out: Sequence[int]) -> int:
     """In tokens: the recipe's limit, or else the longest in sight."""
+    if limit := plan.recipe.rollout.max_prompt_tokens:
+        return min(limit, referee.bounds.context - 1)
     rows = [orjson.loads(line) for line in heapq.nlargest(16, plan.prompts, key=len)]
     lengths = list(held_out)
     for row in rows or map(plan.backlog.prompt, range(min(64, len(plan.backlog)))):
         with suppress(BadPrompt):
             lengths.append(len(referee.opening(row)))
-    return min(
-        plan.recipe.rollout.max_prompt_tokens or max(lengths, default=UNKNOWN_PROMPT), referee.bounds.context - 1
-    )
+    return min(max(lengths, default=UNKNOWN_PROMPT), referee.bounds.context - 1)
 
 
 def make_head_writer(plan: Plan, term: int, spec: Spec, gate: GateAddress | None, secret: str | None) -> "HeadWriter":

@@ -17,6 +17,7 @@ from russet.monitoring.status import closing_lines
 from russet.options import err, out
 from russet.preflight import Request, preflight, recover, settle_recipe
 from russet.recipe import build_recipe
+from russet.runtime import share_one_heap
 
 if TYPE_CHECKING:
     from russet.trainer.ranks import Ranks
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 def train_or_follow(request: Callable[[], tuple[Request, Path]]) -> int:
     """Returns the exit status. Only rank 0 reads the request."""
+    share_one_heap()
     if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("WORLD_SIZE") == "1":
         return _train(*request(), None)
     from russet.trainer.building import follow

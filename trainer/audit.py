@@ -67,7 +67,7 @@ class Auditor:
             return group
         transcripts = [Transcript(sample.tokens.tolist(), sample.mask.tolist()) for sample in group.samples]
         try:
-            grades = self._referee.replay(group.prompt, transcripts, self._referee.limit(group.prompt_tokens))
+            grades = self._referee.replay(group.prompt, transcripts, self._spec.limit(group.prompt_tokens))
         except Forged as error:
             raise Rejected(Verdict.MALFORMED, str(error)) from error
         except Exception as error:

@@ -11,14 +11,17 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from russet.models.devices import keep_freed_memory
 from russet.models.network import Network, local
 from russet.models.quantising import Grid
-from russet.models.tensors import encoded, is_quantised
+from russet.models.tensors import as_bfloat16, encoded, is_quantised
+from russet.runtime import keep_freed_memory
 from russet.trainer.ranks import Ranks
 from russet.weights.planes import Form
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+EMBEDDINGS = "model.embed_tokens.weight"
+CHUNK = 1 << 22
+"""Weights rounded at once. A larger temporary would be fresh memory each time."""
 
 
 class Masters:
@@ -41,6 +44,7 @@ class Masters:
             keep_freed_memory()
         network.place(ranks.device, ranks.size)
         self._round()
+        self._lookups = network.split_tied_gradient() if ranks.size == 1 and ranks.device.type == "cpu" else None
         for name, master in self.values.items() if ranks.size == 1 else ():
             # Each gradient moves over as soon as it is made, so that they never all exist twice.
             network.parameters[name].register_post_accumulate_grad_hook(functools.partial(_pass_on, master))
@@ -60,16 +64,21 @@ class Masters:
         """After a micro-batch. They add up in float32, whatever the network computes in."""
         for name, master in self.values.items():
             _pass_on(master, self._network.parameters[name])
+        if self._lookups is not None:
+            _pass_on(self.values[EMBEDDINGS], self._lookups)
 
     def clear(self) -> None:
         for name, master in self.values.items():
             master.grad = self._network.parameters[name].grad = None
+        if self._lookups is not None:
+            self._lookups.grad = None
 
     def clip(self, longest: float) -> float:
         """Returns the gradient's norm before clipping."""
         gradients = [master.grad for master in self.values.values() if master.grad is not None]
         norm = self._ranks.summed(torch.nn.utils.get_total_norm(gradients).cpu().double() ** 2).sqrt().float()
-        torch.nn.utils.clip_grads_with_norm_(self.values.values(), longest, norm)
+        if not norm <= longest:
+            torch.nn.utils.clip_grads_with_norm_(self.values.values(), longest, norm)
         return float(norm)
 
     def step(self, rate: float) -> None:
@@ -94,7 +103,7 @@ class Masters:
         if name in self._network.fixed:
             return encoded(self._network.fixed[name], None)
         grid = self._grids.get(name)
-        shares = encoded(self.values[name] if grid else local(self._network.parameters[name]), grid)
+        shares = encoded(self.values[name], grid) if grid else [as_bfloat16(local(self._network.parameters[name]))]
         return [self._ranks.joined(share, self._totals[name]) for share in shares]
 
     def state(self) -> dict[str, Tensor]:
@@ -137,8 +146,14 @@ class Masters:
 
     def _round(self) -> None:
         for name, master in self.values.items():
-            grid = self._grids.get(name)
-            local(self._network.parameters[name]).copy_(grid.nearest(master) if grid else master.bfloat16())
+            target = local(self._network.parameters[name])
+            if grid := self._grids.get(name):
+                target.copy_(grid.nearest(master))
+            elif target.dtype == torch.bfloat16 and target.device == master.device:
+                target.copy_(master)
+            else:
+                for part, rounded in zip(master.view(-1).split(CHUNK), target.view(-1).split(CHUNK), strict=True):
+                    rounded.copy_(part.bfloat16())
 
 
 def _pass_on(master: Tensor, parameter: Tensor) -> None:

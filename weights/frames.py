@@ -106,19 +106,19 @@ class Sparse:
             gaps |= functools.reduce(lambda high, low: high + high + low, planes).astype(np.uint32) << width // 8 * 8
         self._sums = np.zeros(count + 1, np.int64)
         np.add(gaps, 1, out=self._sums[1:]).cumsum(out=self._sums[1:])
-        pairs = np.pad(self._data, 1).astype(np.uint16)
-        pairs = pairs[:-1] << 8 | pairs[1:]
+        padded = np.pad(self._data, 1).astype(np.uint16)
+        pairs = padded[:-1] << 8 | padded[1:]
         self._ending = np.stack([(pairs >> (8 - bit)).astype(np.uint8) for bit in range(8)], axis=1).reshape(-1)
         """For each place in the noise, the eight bits before it."""
 
     def apply(self, first: int, count: int, offset: int, block: Bits) -> Indices:
         """Make these of the frame's changes, whose noise starts at bit `offset`, in place. Returns where."""
         positions: Indices = self._sums[first + 1 : first + count + 1] - (self._sums[first] + 1)
-        before, codes = block.take(positions), self._codes[first : first + count]
+        before = block.take(positions)
+        codes: NDArray[Any] = self._codes[first : first + count]
         if self._pivot:
             noise, masks = _noise(self._pivot).take(before >> 7, axis=1)
-            codes = (codes << noise).view(np.uint16)
-            codes |= self._ending[offset:].take(noise.cumsum(dtype=np.int64)) & masks
+            codes = codes << noise | self._ending[offset:].take(noise.cumsum(dtype=np.int64)) & masks
         block[positions] = before + _unzigzag(codes + 1).astype(block.dtype, copy=False)
         return positions
 

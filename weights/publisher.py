@@ -1,6 +1,7 @@
 """Turns the trainer's weights into versions in the store, in the background."""
 
 import io
+import itertools
 import logging
 import math
 import os
@@ -92,7 +93,7 @@ class Publisher:
 
     def _encode(self, source: Source, version: int) -> None:
         if not self._tensors:
-            self._tensors = dict(source())
+            self._tensors = dict(sorted(itertools.chain(*shared_out(source(), list)), key=lambda each: each[0]))
             self._encoded, self._digest = version, digest_of(self._tensors)
             self._submit(self._uploader, self._upload, *self._spool_anchor())
             return

@@ -8,6 +8,9 @@ from mlx_lm.models.cache import ArraysCache, KVCache
 
 from russet.consumers.engines.lines import Copies, Lines
 
+STARTS = (2, 8, 20)
+"""At these layers the device starts on what it has been told so far, while Python describes the rest."""
+
 Plain = list[Any]
 """One sequence's cache, as mlx-lm makes it."""
 
@@ -15,8 +18,8 @@ Plain = list[Any]
 class _KeysValues:
     """One attention layer's. `offset`, `make_mask` and `update_and_fetch` are what mlx-lm asks of a cache."""
 
-    def __init__(self, lines: Lines) -> None:
-        self._lines = lines
+    def __init__(self, lines: Lines, starts: bool) -> None:
+        self._lines, self._starts = lines, starts
         self.state: list[Any] = []
         """Keys and values: [lines, key heads, positions, dim], with room to spare in lines and positions."""
         self.offset = self.places = self.mask = mx.array(0)
@@ -28,6 +31,8 @@ class _KeysValues:
         self.grow(new)
         for stored, each in zip(self.state, new, strict=True):
             stored[self.places, :, self.offset] = each[:, :, 0]
+        if self._starts:
+            mx.async_eval(self.state)
         return [stored[: len(self._lines), :, : self.mask.shape[-1]] for stored in self.state]
 
     def grow(self, like: Sequence[Any]) -> None:
@@ -43,7 +48,10 @@ class _KeysValues:
 class Cache:
     def __init__(self, like: Plain) -> None:
         self.lines = Lines()
-        self.layers = [_KeysValues(self.lines) if isinstance(each, KVCache) else ArraysCache(1) for each in like]
+        self.layers = [
+            _KeysValues(self.lines, number in STARTS) if isinstance(each, KVCache) else ArraysCache(1)
+            for number, each in enumerate(like)
+        ]
         self._attending = [layer for layer in self.layers if isinstance(layer, _KeysValues)]
 
     @property

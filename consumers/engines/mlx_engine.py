@@ -17,6 +17,7 @@ from russet.consumers.engines.mlx_weights import MlxWeights
 from russet.consumers.engines.protocol import Dice, Draw
 from russet.consumers.memory import Machine
 from russet.errors import brief
+from russet.runtime import keep_freed_memory
 from russet.weights.planes import Form
 from russet.weights.updates import Patch
 
@@ -36,6 +37,8 @@ class MlxEngine(MlxWeights):
         dtype = dtype or ("bfloat16" if on_gpu else "float32")
         if on_gpu and mx.metal.is_available():
             mx.set_wired_limit(mx.device_info()["max_recommended_working_set_size"])
+        if not on_gpu:
+            keep_freed_memory()
         super().__init__(folder, dtype, form)
         self._vocabulary = vocabulary
         self._cache = Cache(make_prompt_cache(self._model))

@@ -16,9 +16,10 @@ from russet.consumers.engines.torch_weights import TorchWeights
 from russet.consumers.memory import Machine
 from russet.errors import brief
 from russet.models.cores import cores
-from russet.models.devices import best_device, compute_dtype, keep_freed_memory, one_thread_only, out_of_memory
+from russet.models.devices import best_device, compute_dtype, one_thread_only, out_of_memory
 from russet.models.linear import PACK_AFTER, pack
 from russet.models.network import Network
+from russet.runtime import keep_freed_memory
 from russet.weights.planes import Bits, Form
 from russet.weights.updates import Patch
 
@@ -104,9 +105,10 @@ class TorchEngine:
         if not np.isin(dice.temperatures, (0, 1)).all():
             logits /= torch.where(greedy, 1.0, temperatures)
         logprobs = logits.log_softmax(-1)
-        cumulative = torch.exp(logprobs, out=logits).cumsum_(-1).index_select(0, rows)
-        tokens = torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True)
-        tokens = tokens.clamp_(max=logprobs.shape[1] - 1)
+        cumulative = torch.exp(logprobs, out=logits).cumsum_(-1).contiguous()
+        # Every line is searched for every row's uniform, which is cheaper than a copy of its line for each row.
+        found = torch.searchsorted(cumulative, uniforms.T * cumulative[:, -1:], right=True)
+        tokens = found.gather(0, rows[None]).T.clamp_(max=logprobs.shape[1] - 1)
         if not dice.temperatures.all():
             tokens = torch.where(greedy[rows], logprobs.argmax(-1, keepdim=True)[rows], tokens)
         return Draw(tokens[:, 0].tolist(), logprobs[rows, tokens[:, 0]].tolist())

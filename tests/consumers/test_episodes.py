@@ -32,7 +32,7 @@ def start(load, tmp_path):
         folder = searching_model(tmp_path / "model", architecture)
         engine, network = load(folder, vocabulary=20)
         search = Search(EnvSection(name="search", shaping=0.5), retriever)
-        referee = Referee(search, Tokenizer(folder), Bounds(20, 2048, {2}, 90))
+        referee = Referee(search, Tokenizer(folder), Bounds(20, 2048, {2}))
         rollouts, opening = Rollouts(engine, referee.ends_turn, 1.0, 16, multi_turn=True), referee.opening(ROW)
         rollouts.add(
             Task(lease=n, tokens=opening, prompt=ROW, samples=8, max_new_tokens=90, seed=n) for n in range(tasks)

@@ -46,7 +46,7 @@ def task(lease, last=9, length=4):
 @pytest.fixture(scope="module")
 def referee(tmp_path_factory):
     return Referee(
-        Quickstart(), Tokenizer(make_tokenizer(tmp_path_factory.mktemp("tokenizer"))), Bounds(13, 64, {1, 2}, 50)
+        Quickstart(), Tokenizer(make_tokenizer(tmp_path_factory.mktemp("tokenizer"))), Bounds(13, 64, {1, 2})
     )
 
 
@@ -121,7 +121,7 @@ def test_samples_with_broken_calls_each_get_their_penalty_and_the_group_stays_wh
         def keep(self, rows):
             self.rows = [self.rows[row] for row in rows]
 
-    referee = Referee(Maths(EnvSection(name="math")), Tokenizer(tmp_path), Bounds(300, 999, {real.eos_token_id}, 99))
+    referee = Referee(Maths(EnvSection(name="math")), Tokenizer(tmp_path), Bounds(300, 999, {real.eos_token_id}))
     rollouts = Rollouts(Scripted(), referee.ends_turn, 1.0, 8)
     rollouts.add([Task(lease=0, tokens=[1], prompt={"answer": "1"}, samples=8, max_new_tokens=99, seed=0)])
     samples = unpack(*make_record(finish(rollouts, referee)[0], "spec"))

@@ -19,7 +19,7 @@ class Table:
     def __init__(self, folder, family):
         self.family, self.real = family, byte_tokenizer(folder, family)
         self.search = Search(EnvSection(name="search", max_turns=3), small_index(folder / "index"))
-        self.referee = Referee(self.search, Tokenizer(folder), Bounds(300, 3000, {self.real.eos_token_id}, 1500))
+        self.referee = Referee(self.search, Tokenizer(folder), Bounds(300, 3000, {self.real.eos_token_id}))
 
     def said(self, text):
         return self.real.encode(text, add_special_tokens=False)

@@ -27,7 +27,7 @@ def setting(tiny):
     auditor = Auditor(
         Learner(network, TrainSection(), 1.0, 4),
         SPEC,
-        Referee(FoxFirst(), Tokenizer(tiny("llama")), Bounds(13, 64, {2}, 4)),
+        Referee(FoxFirst(), Tokenizer(tiny("llama")), Bounds(13, 64, {2})),
     )
     auditor.after_update(0)
     drawn = [[5, 6, 2], [7, 8, 9], [3, 3, 4]]
