@@ -99,8 +99,10 @@ class Consumer:
             link.wait()
         if not head:
             return
-        groups = self._groups(machine, head)
-        engine = load_engine(name, self._folder, spec.vocabulary, Form(spec.plane, spec.lora_rank, spec.lora_alpha))
+        if self._settings.memory:
+            machine = replace(machine, memory=min(machine.memory, int(self._settings.memory * GB)))
+        groups, form = self._groups(machine, head), Form(spec.plane, spec.lora_rank, spec.lora_alpha)
+        engine = load_engine(name, self._folder, spec.vocabulary, form, memory=machine.memory)
         bounds = Bounds(spec.vocabulary, spec.context, frozenset(spec.stop_ids))
         referee = Referee(environment, tokenizer, bounds, tags=spec.env.get("tool_format") == "tags")
         rollouts = Rollouts(engine, referee.ends_turn, spec.temperature, groups * spec.group_size, referee.multi_turn)
@@ -137,8 +139,6 @@ class Consumer:
     def _groups(self, machine: Machine, head: Head) -> int:
         if self._settings.groups:
             return self._settings.groups
-        if self._settings.memory:
-            machine = replace(machine, memory=min(machine.memory, int(self._settings.memory * GB)))
         anchor = max(link["bytes"] for link in head.links if not link["base"])
         config, spec = orjson.loads((self._folder / "config.json").read_bytes()), head.spec
         weights = weight_bytes(machine, anchor + (head.base["bytes"] if head.base else 0), spec.plane)

@@ -1,5 +1,6 @@
 """float32 linear layers through oneDNN, which on x86 processors is up to twice as fast as torch's own choice."""
 
+import math
 import platform
 from typing import Any
 
@@ -51,9 +52,9 @@ class Linear(nn.Linear):
         return output if self.bias is None else output + self.bias
 
 
-def pack(layers: list[Linear]) -> None:
-    """Only where the second copy is small beside the memory that is free."""
+def pack(layers: list[Linear], memory: float = math.inf) -> None:
+    """Only where the second copy is small beside the memory that is free, and beside `memory` bytes."""
     layers = [layer for layer in layers if layer.weight.is_cpu and layer.weight.dtype == torch.float32]
-    if 4 * sum(layer.weight.nbytes for layer in layers) < psutil.virtual_memory().available:
+    if 4 * sum(layer.weight.nbytes for layer in layers) < min(memory, psutil.virtual_memory().available):
         for layer in (each for each in layers if each.packed is None):
             layer.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 32)

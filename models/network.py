@@ -116,6 +116,8 @@ class Network:
         if FusedLayers.suit(self._model) and not self._adapters:
             self._fused = FusedLayers(self._model)
             self.linears = [each for each in (*self._fused.linears, self._model.lm_head) if isinstance(each, Linear)]
+            if self.device.type != "cpu":  # Or the separate matrices' memory would be kept from other processes.
+                getattr(torch, self.device.type).empty_cache()
 
     @contextmanager
     def without_adapters(self) -> Iterator[None]:

@@ -58,7 +58,8 @@ def as_bfloat16(rounded: Tensor) -> Tensor:
 
 
 def to_bits(rounded: Tensor) -> Bits:
-    return _as_bits(as_bfloat16(rounded))
+    """Takes no memory on a GPU, which a cache may have filled."""
+    return _as_bits(as_bfloat16(rounded) if rounded.is_cpu else rounded.cpu().bfloat16())
 
 
 def _as_bits(tensor: Tensor) -> Bits:

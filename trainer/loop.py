@@ -112,7 +112,13 @@ class Trainer:
         self.groups.note(activity="waiting for groups")
         self._began = time.monotonic()
         cores().rest()
-        return self.groups.take(self.auditor.check)
+        return self.groups.take(self._check_while_waiting)
+
+    def _check_while_waiting(self, group: Group) -> bool:
+        try:
+            return self.auditor.check(group)
+        finally:
+            cores().rest()
 
     def _learn(self, batch: Batch) -> bool:
         """Returns whether the batch made a step."""

@@ -102,8 +102,11 @@ class Delta:
             self.base: str = metadata["base"]
             self.digest: str = metadata["digest"]
             table, frame = frames.expanded(packed.tobytes(), LARGEST_TABLE), _Frame(data)
-            for tensor, number, count, offset, size in table.view("<i4").reshape(5, -1).T.tolist():
-                if number < 0 or not 0 < count <= BLOCK or frame.count > BLOCK:
+            rows = table.view("<i4").reshape(5, -1).T.tolist()
+            if len({(row[0], row[1]) for row in rows}) < len(rows):
+                raise ValueError("it has a block twice")
+            for tensor, number, count, offset, size in rows:
+                if min(tensor, number) < 0 or not 0 < count <= BLOCK or frame.count > BLOCK:
                     raise ValueError("a block or a frame is too large")
                 self._blocks[tensor].append((number * BLOCK, frame, frame.count, count, offset))
                 frame.count += count
@@ -118,6 +121,11 @@ class Delta:
             AttributeError,
         ) as error:
             raise Mismatch(f"the delta is damaged: {brief(error)}") from error
+
+    def expect(self, tensors: int) -> None:
+        """Call before applying it. A block that is never applied would keep its frame in memory."""
+        if max(self._blocks, default=-1) >= tensors:
+            raise Mismatch("the delta is for a model with more tensors")
 
     def apply(self, tensor: int, bits: Bits) -> list[frames.Indices | None]:
         """Change one flat tensor in place. The caller checks the digest of the result. Safe in many threads.

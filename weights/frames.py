@@ -106,6 +106,8 @@ class Sparse:
             gaps |= functools.reduce(lambda high, low: high + high + low, planes).astype(np.uint32) << width // 8 * 8
         self._sums = np.zeros(count + 1, np.int64)
         np.add(gaps, 1, out=self._sums[1:]).cumsum(out=self._sums[1:])
+        if len(self._data) > count:
+            raise ValueError("a frame has more noise than its steps can hold")
         padded = np.pad(self._data, 1).astype(np.uint16)
         pairs = padded[:-1] << 8 | padded[1:]
         self._ending = np.stack([(pairs >> (8 - bit)).astype(np.uint8) for bit in range(8)], axis=1).reshape(-1)

@@ -26,6 +26,8 @@ def rebuild(links: Sequence[Link], version: int, url: Callable[[str], str], path
             download(url(link.key), file)
         tensors, deltas = open_anchor(files[0]), [Delta(file) for file in files[1:]]
         shapes, digest = {name: tensors[name].shape for name in sorted(tensors)}, Digest()
+        for delta in deltas:
+            delta.expect(len(shapes))
 
         def updated() -> Iterator[Bits]:
             for index, (name, shape) in enumerate(shapes.items()):

@@ -52,6 +52,8 @@ def stage_anchor(path: Path, shapes: Shapes, digest: str) -> list[Patch]:
 def stage_deltas(deltas: Sequence[Delta], shapes: Shapes, read: Callable[[str], Bits], digest: str) -> list[Patch]:
     """The patches that take the weights through `deltas`, once the whole result is known to be right."""
     patches, found = list[Patch](), Digest()
+    for delta in deltas:
+        delta.expect(len(shapes))
 
     def stage(names: Iterator[tuple[int, str]]) -> None:
         for index, name in names:

@@ -1,5 +1,6 @@
 """Which engine this machine uses."""
 
+import math
 import os
 import platform
 import sys
@@ -33,10 +34,12 @@ def machine_for(name: str) -> Machine:
     return found
 
 
-def load_engine(name: str, folder: Path, vocabulary: int, form: Form, dtype: str | None = None) -> Engine:
+def load_engine(
+    name: str, folder: Path, vocabulary: int, form: Form, dtype: str | None = None, memory: float = math.inf
+) -> Engine:
     """The model whose config is in `folder`, with its weights still to be written.
 
-    `dtype` is `float32` or `bfloat16`; None takes the faster on this device.
+    `dtype` is `float32` or `bfloat16`; None takes the faster on this device. `memory` is the machine's.
     """
     if name == "mlx":
         from russet.consumers.engines.mlx_engine import MlxEngine
@@ -44,4 +47,4 @@ def load_engine(name: str, folder: Path, vocabulary: int, form: Form, dtype: str
         return MlxEngine(folder, vocabulary, dtype, form)
     from russet.consumers.engines.torch_engine import TorchEngine
 
-    return TorchEngine(folder, vocabulary, dtype, form)
+    return TorchEngine(folder, vocabulary, dtype, form, memory)

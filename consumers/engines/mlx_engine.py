@@ -54,29 +54,29 @@ class MlxEngine(MlxWeights):
         return int(mx.get_active_memory() + mx.get_cache_memory())
 
     def admit(self, prompts: Sequence[Sequence[int]], copies: Sequence[int], dice: Dice) -> Draw:
-        with _decoding():
+        with self._decoding():
             start, template = self._template_of(prompts)
             caches = [copy.deepcopy(template) for _ in prompts]
             hidden = [self._prefill(cache, prompt[start:]) for cache, prompt in zip(caches, prompts, strict=True)]
             return self._draw(mx.concatenate(hidden), dice, self._cache.add(caches, copies))
 
     def park(self, row: int) -> Plain:
-        with _decoding():
+        with self._decoding():
             return self._cache.park(row)
 
     def resume(self, parked: object, tokens: Sequence[int], dice: Dice) -> Draw:
         assert isinstance(parked, list)
-        with _decoding():
+        with self._decoding():
             return self._draw(self._prefill(parked, tokens), dice, self._cache.add([parked], [1]))
 
     def step(self, tokens: Sequence[int], dice: Dice) -> Draw:
-        with _decoding():
+        with self._decoding():
             hidden = self._model.model(self._cache.extend(tokens), cache=self._cache.layers)[:, -1]
             return self._draw(hidden, dice, self._cache.lines.of_rows)
 
     def keep(self, rows: Sequence[int]) -> None:
         if rows:
-            with _decoding():
+            with self._decoding():
                 self._cache.keep(rows)
         else:
             self._cache = Cache(make_prompt_cache(self._model))
@@ -110,6 +110,16 @@ class MlxEngine(MlxWeights):
         mx.eval(drawn, self._cache.state)
         return Draw(*(each.tolist() for each in drawn))
 
+    @contextmanager
+    def _decoding(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if any(sign in str(error).lower() for sign in _ALLOCATION_SIGNS):
+                self._template = None
+                raise MemoryError(brief(error)) from None
+            raise
+
 
 def _on_cpu() -> bool:
     return bool(mx.default_device() == mx.cpu)
@@ -128,13 +138,3 @@ def _sample(library: Any, logits: Any, dice: Dice, lines: list[int]) -> list[Any
         likeliest = scaled.argmax(axis=-1)[rows].astype(tokens.dtype)
         tokens = library.where(library.array(dice.temperatures == 0), likeliest, tokens)
     return [tokens, scaled[rows, tokens] - library.log(weights.sum(axis=-1))[rows]]
-
-
-@contextmanager
-def _decoding() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if any(sign in str(error).lower() for sign in _ALLOCATION_SIGNS):
-            raise MemoryError(brief(error)) from None
-        raise

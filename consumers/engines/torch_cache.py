@@ -12,6 +12,9 @@ from russet.consumers.engines.lines import Copies, Lines, shared_start
 from russet.models.layouts import TreeLayout
 from russet.models.tree import Tree
 
+MOST_AFTER_TEMPLATE = 1024
+"""Going on from a template takes a mask, and for more tokens than this the mask costs more than the template."""
+
 
 @dataclass(frozen=True)
 class Parked:
@@ -81,8 +84,9 @@ class Prefill(TreeLayout):
     """Computes prompts as a tree, from where they leave the last one, and gives each a line of the cache."""
 
     def __init__(self, cache: Cache, prompts: Sequence[Sequence[int]], copies: Sequence[int], last: Opening) -> None:
-        super().__init__(Tree(prompts), cache.device, known=shared_start(prompts, last.tokens))
-        paths, longest = self.tree.paths, max(map(len, prompts))
+        known, longest = shared_start(prompts, last.tokens), max(map(len, prompts))
+        super().__init__(Tree(prompts), cache.device, known if longest - known <= MOST_AFTER_TEMPLATE else 0)
+        paths = self.tree.paths
         padded = np.stack([np.pad(path, (0, longest - len(path)), "edge") for path in paths])
         self._nodes = torch.from_numpy(padded).to(cache.device)
         self.ends = self._nodes[:, -1] - self.known

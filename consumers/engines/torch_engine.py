@@ -32,7 +32,8 @@ def machine() -> Machine:
 
 
 class TorchEngine:
-    def __init__(self, folder: Path, vocabulary: int, dtype: str | None, form: Form) -> None:
+    def __init__(self, folder: Path, vocabulary: int, dtype: str | None, form: Form, memory: float) -> None:
+        self._memory = memory
         if (device := best_device()).type == "cpu":
             keep_freed_memory()
         self._network = Network.empty(
@@ -74,7 +75,7 @@ class TorchEngine:
         with self._decoding():
             self._passes += 1
             if self._passes == PACK_AFTER:
-                pack(self._network.linears)
+                pack(self._network.linears, self._memory)
             layout = Step(self._cache, tokens)
             return self._draw(self._network.hidden(layout), dice, self._cache.lines.of_rows)
 
@@ -121,5 +122,6 @@ class TorchEngine:
                 yield
         except RuntimeError as error:
             if out_of_memory(error):
+                self._opening = Opening()
                 raise MemoryError(brief(error)) from None
             raise

@@ -54,7 +54,8 @@ def test_tokens_masks_and_log_probabilities_are_exact_across_turns(start, tmp_pa
     rollouts, referee, network = start(architecture, small_index(tmp_path / "index"), tasks=8)
     with closing(Episodes(rollouts, referee)) as episodes:
         done = finish(rollouts, episodes)
-    auditor = Auditor(Learner(network, TrainSection(), 1.0, 4), SPEC, referee)
+    spec = SPEC.model_copy(update={"context": 2048, "max_new_tokens": 90})
+    auditor = Auditor(Learner(network, TrainSection(), 1.0, 4), spec, referee)
     auditor.after_update(0)
     turns = []
     for rollout in done:

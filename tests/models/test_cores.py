@@ -26,6 +26,8 @@ def test_the_fast_linear_layer_is_the_plain_one_with_gradients_and_packed():
         if not fast:
             pytest.skip("oneDNN is not used on this processor")
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    pack(fast, memory=3 * layer.weight.nbytes)
+    assert layer.packed is None
     pack(fast)
     with torch.no_grad():
         assert layer.packed is not None

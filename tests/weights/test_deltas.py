@@ -98,6 +98,15 @@ def test_a_damaged_delta_never_gives_other_weights(tmp_path_factory, place, flip
     assert (result == new).all()
 
 
+@pytest.mark.parametrize(("places", "fault"), [([0, 0], "a block twice"), ([0, 1], "more tensors")])
+def test_a_delta_with_blocks_that_the_model_has_no_place_for_is_refused(tmp_path, places, fault):
+    (old, new), writers = changed(2000, 0.05), [DeltaWriter(), DeltaWriter()]
+    for writer, place in zip(writers, places, strict=True):
+        writer.add(place, old, new)
+    with pytest.raises(Mismatch, match=fault):
+        applied(tmp_path / "delta", writers[0].finish("", "", others=writers[1:]), old, new)
+
+
 def test_a_delta_on_other_weights_is_noticed(tmp_path):
     old, new = changed(2000, 0.05)
     wrong = old.copy()
