@@ -3,8 +3,11 @@
 On Linux this is MLX's CPU back end, and says nothing about Metal. Preload OpenBLAS there.
 """
 
+import copy
+
 import mlx.core as mx
 import mlx_lm
+from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.sample_utils import make_sampler
 
 from benchmarks.decoding import SAMPLES, compare
@@ -14,10 +17,18 @@ def load_peer(options, ours):
     model, tokenizer = mlx_lm.load(str(options.model))
     model.set_dtype(mx.bfloat16 if mx.default_device() == mx.gpu else mx.float32)
 
+    def computed(prompt):
+        model(mx.array([prompt]), cache=(cache := make_prompt_cache(model)))
+        mx.eval([layer.state for layer in cache])
+        return [copy.deepcopy(cache) for _ in range(SAMPLES)]
+
     def generate(prompts, limit):
         # It computes every step's log-probabilities for its sampler.
         copies = [prompt for prompt in prompts for _ in range(SAMPLES)]
         settings = {"max_tokens": limit, "sampler": make_sampler(1.0), "completion_batch_size": len(copies)}
+        if options.helped:
+            settings["prompt_caches"] = [cache for prompt in prompts for cache in computed(prompt[:-1])]
+            copies = [prompt[-1:] for prompt in copies]
         return mlx_lm.batch_generate(model, tokenizer, copies, **settings).stats.generation_tokens
 
     return generate

@@ -23,6 +23,7 @@ def load_peer(options, ours):
         ids = torch.tensor([[stops[0]] * (longest - len(each)) + each for each in prompts], device=device)
         mask = torch.tensor([[0] * (longest - len(each)) + [1] * len(each) for each in prompts], device=device)
         sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "num_return_sequences": SAMPLES}
+        sampling |= {"repetition_penalty": 1.0}
         ending = {"max_new_tokens": limit, "eos_token_id": stops, "pad_token_id": stops[0]}
         with torch.inference_mode():
             new = model.generate(ids, attention_mask=mask, logits_processor=[keep_logprobs], **sampling, **ending)

@@ -19,6 +19,8 @@ Peer = Callable[[list[list[int]], int], int]
 def compare(engine: str, description: str, load_peer: Callable[[argparse.Namespace, Standalone], Peer]) -> None:
     parser = parser_for(description)
     parser.add_argument("--limit", type=int, default=256, help="of new tokens")
+    if engine == "mlx":
+        parser.add_argument("--helped", action="store_true", help="compute each prompt once for the peer")
     options, os.environ["RUSSET_ENGINE"] = parser.parse_args(), engine
     with tempfile.TemporaryDirectory() as scratch:
         model = Standalone(model_in(options.model, Path(scratch)), Gsm8k(), options.limit, tags=False)

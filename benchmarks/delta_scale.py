@@ -20,7 +20,11 @@ def measure(count: int, path: Path) -> list[float]:
     rng = np.random.default_rng(0)
     first = narrowed(rng.normal(0, 0.05, TENSOR).astype(np.float32))
     weights = {f"{place:04d}": np.roll(first, place) for place in range(count // TENSOR)}
-    moved, writer, digest = rng.random(TENSOR) < 1 / 700, DeltaWriter(), Digest()
+    moved, writer, digest = (
+        (rng.random(TENSOR) < 1 / 700) * rng.geometric(0.3, TENSOR).astype(np.uint16),
+        DeltaWriter(),
+        Digest(),
+    )
     tracemalloc.start()
     began = time.perf_counter()
     for place, (name, old) in enumerate(weights.items()):

@@ -16,7 +16,9 @@ from russet.environments.quickstart import Quickstart
 from russet.recipe import build_recipe, read_recipe
 
 TARGET, AT_ONCE, MOST_STEPS = 0.9, 40, 60
-TASK = Quickstart()
+TASK, STEPS = Quickstart(), {"russet": [], "peer": []}
+PEER_SETTINGS = {"train.groups_per_step": 4, "train.learning_rate": 1e-4}
+"""Of 2 to 4 groups and rates from 4e-5 to 1e-4, those at which TRL's algorithm needs the fewest groups."""
 
 
 def reaches_target(rewards: Callable[[list[Prompt]], list[float]]) -> bool:
@@ -43,14 +45,14 @@ def by_russet(model: Path, seed: int) -> float:
                 return [rollout.rows[0].result.grade.reward for rollout in loaded.play(tasks, 0.0)]
 
             if reaches_target(rewards):
+                STEPS["russet"].append(step["step"])
                 return step["elapsed"]
     raise SystemExit("russet did not reach the target.")
 
 
 def by_trl(model: Path, seed: int) -> float:
-    recipe = build_recipe(
-        read_recipe("quickstart") | {"model.name": str(model), "seed": seed, "train.steps": MOST_STEPS}
-    )
+    settings = {"model.name": str(model), "seed": seed, "train.steps": MOST_STEPS}
+    recipe = build_recipe(read_recipe("quickstart") | settings | PEER_SETTINGS)
     rows, reached = [{"prompt": TASK.chat(row), "answer": row["answer"]} for row in TASK.generate(False, seed)], []
 
     def reward(prompts, completions, answer, **_):
@@ -76,6 +78,7 @@ def by_trl(model: Path, seed: int) -> float:
     seconds = peer_trl.train(recipe, rows, reward, done)
     if not reached[-1]:
         raise SystemExit(f"TRL did not reach the target in {MOST_STEPS} steps.")
+    STEPS["peer"].append(len(reached))
     return seconds
 
 
@@ -84,4 +87,4 @@ if __name__ == "__main__":
     pairs = alternate(
         options.rounds, lambda seed: by_russet(options.model, seed), lambda seed: by_trl(options.model, seed)
     )
-    report("learn", "seconds", pairs, options.json, less=True)
+    report("learn", "seconds", pairs, options.json, less=True, steps=STEPS)

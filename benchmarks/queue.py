@@ -1,6 +1,7 @@
 """Jobs a second through one worker, with empty work, against plain rq without its fork.
 
-For russet a job is one prompt, from the backlog to its receipt, through the real trainer's process.
+For russet a job is one prompt, from the backlog to its receipt, through the real trainer's process. Prompts
+travel in batches, up to 512 ahead, and that is most of the gain: rq fetches one job at a time.
 """
 
 import logging

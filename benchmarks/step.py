@@ -25,6 +25,7 @@ def work(options: argparse.Namespace, number: int) -> tuple[dict, list[dict]]:
 def by_russet(settings: dict, rows: list[dict]) -> float:
     with real_run(settings["model.name"], "gsm8k") as run:
         task = {"env.name": "benchmarks.rewards:alternating", "env.path": ROOT}
+        run.env["RUSSET_GROUPS"] = str(PROMPTS)  # As many rows at once as the peer decodes.
         steps = timed_steps(run, rows, **settings, **task)
     return sum(step["tokens"] for step in steps) / steps[-1]["elapsed"]
 

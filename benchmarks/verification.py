@@ -28,7 +28,8 @@ def main() -> None:
             "RUSSET_CACHE": f"{folder}/cache",
         }
         settings = {"verify__share": 1, "eval__prompts": 0, "train__target_reward": "", "train__steps": 1000}
-        settings |= {"train__groups_per_step": 8, "train__max_staleness": 2}
+        settings |= {"train__groups_per_step": 8, "train__max_staleness": 2, "train__learning_rate": 4e-5}
+        settings |= {"train__kl_budget": 0.5}
         try:
             run.train("--workers", 0, "--listen", f"127.0.0.1:{free_port()}", train__checkpoint_every=0, **settings)
             run.worker_env()

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from benchmarks.compare import alternate, parser_for, report
 from benchmarks.rig import tiny_run
 from russet.redis_server import RedisServer, choose_url
-from tests.support.runs import ROOT
+from tests.support.runs import ROOT, until
 from tests.support.s3 import BUCKET, seaweed
 
 _loop = asyncio.new_event_loop()
@@ -46,10 +46,11 @@ def speed(redis: str, s3: dict[str, str], round_trip: float, steps: int) -> floa
         where = ("--redis", delayed(redis, round_trip), "--store", f"s3://{BUCKET}")
         run.train(*where, data__path=run.prompts(5000), rollout__max_new_tokens=1, train__groups_per_step=8)
         run.worker("paced", "mlx", RQ_WORKER_CLASS="benchmarks.paced.Worker", PYTHONPATH=str(ROOT), RUSSET_GROUPS="1")
-        run.wait_for(lambda summary: summary.steps >= 2)
-        while len(rows := run.rows("metrics.jsonl")[2:]) < steps:
-            time.sleep(0.5)
-    return sum(row["groups"] for row in rows) / sum(sum(row["seconds"].values()) for row in rows)
+        times = []
+        for count in (2, 2 + steps):
+            until(lambda count=count: len(run.rows("metrics.jsonl")) >= count, 10 * steps + 120)
+            times.append(time.perf_counter())
+        return sum(row["groups"] for row in run.rows("metrics.jsonl")[2 : 2 + steps]) / (times[1] - times[0])
 
 
 if __name__ == "__main__":
