@@ -1,9 +1,12 @@
 """Decoding 4 prompts x 8 samples to their natural lengths, with log-probabilities, against mlx_lm.batch_generate.
 
-On Linux this is MLX's CPU back end, and says nothing about Metal. Preload OpenBLAS there.
+On Linux this is MLX's CPU back end, and says nothing about Metal. Both sides then get OpenBLAS, which is
+installed from conda-forge unless LD_PRELOAD is set.
 """
 
 import copy
+import os
+import sys
 
 import mlx.core as mx
 import mlx_lm
@@ -11,6 +14,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.sample_utils import make_sampler
 
 from benchmarks.decoding import SAMPLES, compare
+from russet.programs import install
 
 
 def load_peer(options, ours):
@@ -35,4 +39,7 @@ def load_peer(options, ours):
 
 
 if __name__ == "__main__":
+    if sys.platform == "linux" and mx.default_device() == mx.cpu and "LD_PRELOAD" not in os.environ:
+        library = install("libopenblas", "=0.3", "none").parents[1] / "lib" / "libopenblas.so.0"
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"LD_PRELOAD": str(library)})
     compare("mlx", __doc__, load_peer)
