@@ -24,7 +24,7 @@ class Window:
 
     def __post_init__(self) -> None:
         self._offset = -self.taken
-        self._recent = deque(maxlen=max(32, 4 * self.groups_per_step))
+        self._recent = deque(maxlen=max(12, 4 * self.groups_per_step))
 
     def move_head(self, version: int) -> None:
         if self.first_version is None:

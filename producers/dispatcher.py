@@ -22,6 +22,11 @@ Intake = Callable[[Record, bytes, Spec, list[int], int, int], list[Sample]]
 
 REMEMBERED_LEASES = 10_000
 LONGEST_BACKOFF = 300.0
+SURPLUS = "its batch filled without it, and with train.max_staleness=0 no later one can take it"
+TOO_SLOW = (
+    "this worker is too slow for train.max_staleness={}, so it will get fewer prompts at once. "
+    "Raise that setting to use more of its work"
+)
 
 
 @dataclass(frozen=True)
@@ -176,15 +181,22 @@ class Dispatcher:
             return
         self.window.observe(useful=not group.flat)
         self.lately.accepted(group)
+        member, late = self.fleet.members.get(group.worker), self.window.too_old(group.first_version)
+        if member and not late:
+            member.in_time = group.first_version
         if group.flat:
             self._flat.add(group)
             self._receipt(group.worker, group.lease, ticket.id, Verdict.FLAT)
-        elif self.window.too_old(group.first_version):
-            if member := self.fleet.members.get(group.worker):
+        elif late:
+            if member and not self._is_surplus(member, group.first_version):
                 member.slow_down()
             self._drop_stale(ticket, group)
         else:
             self.usable += 1
+
+    def _is_surplus(self, member: Member, version: int) -> bool:
+        """With no staleness, a full batch cuts off even a worker that helped to fill it."""
+        return self.window.max_staleness == 0 and member.in_time == version
 
     # The passing of time.
 
@@ -197,19 +209,23 @@ class Dispatcher:
             elif member.leases and now - member.pulsed > queue.stall_timeout:
                 member.stalled = True
                 self._lose(member, f"the worker made no progress for {queue.stall_timeout:.0f} s", now)
-            late = [
-                lease
-                for lease in member.leases.values()
-                if lease.version is not None and not lease.ticket.evaluation and self.window.too_old(lease.version)
-            ]
-            if late:
-                member.slow_down()
-            for lease in late:
-                reason = (
-                    f"this worker is too slow for train.max_staleness={self.window.max_staleness}, so it will get "
-                    "fewer prompts at once. Raise that setting to use more of its work"
-                )
-                self.withdraw(member, lease, reason, Verdict.STALE)
+            self._withdraw_late(member)
+
+    def _withdraw_late(self, member: Member) -> None:
+        window = self.window
+        # With no staleness there is no newer version to wait for, so a lease is late before a heartbeat says so.
+        unknown = window.head if window.max_staleness == 0 else None
+        began = [(lease, unknown if lease.version is None else lease.version) for lease in member.leases.values()]
+        late = {
+            lease.id: self._is_surplus(member, version)
+            for lease, version in began
+            if version is not None and not lease.ticket.evaluation and window.too_old(version)
+        }
+        if not all(late.values()):
+            member.slow_down()
+        for lease, surplus in late.items():
+            reason = SURPLUS if surplus else TOO_SLOW.format(window.max_staleness)
+            self.withdraw(member, member.leases[lease], reason, Verdict.STALE)
 
     def on_outage(self, now: float) -> None:
         """The run could not hear its workers, so their silence is not held against them."""

@@ -47,6 +47,8 @@ class Member:
     """Training leases that it may hold: halved when its work is wasted, and regained slowly."""
     pace: float | None = None
     """Recent seconds from a lease to its record."""
+    in_time: int | None = None
+    """The version that began its last group to come before it was too old."""
 
     def __post_init__(self) -> None:
         if credential_of(self.id) != OPERATOR:

@@ -95,6 +95,35 @@ def test_a_lease_that_can_only_go_stale_is_withdrawn_and_its_worker_told():
     assert (bench.attempts(), bench.fleet.work.withdrawn) == (0, 1)
 
 
+def overbooked():
+    """With no staleness, `helper` has filled a batch. It holds more leases, and so does `slow`, which sent nothing."""
+    bench, helper = started(staleness=0)
+    slow = bench.worker("slow")
+    for _ in range(8):
+        helper.finish(flat=True)
+        bench.turn(starved=True)
+    helper.finish(), helper.finish()
+    assert len(helper.tasks) > 1 and slow.tasks
+    assert bench.dispatcher.take()
+    return bench, helper, slow
+
+
+def test_a_full_batch_withdraws_the_surplus_at_once_and_blames_only_a_worker_that_added_nothing():
+    bench, helper, slow = overbooked()
+    bench.turn()
+    assert not bench.ledger.leased
+    assert all("its batch filled without it" in reason for reason in helper.told) and helper.told
+    assert "too slow" in slow.told[0]
+    assert [member.allowance > 100 for member in bench.fleet.present()] == [True, False]
+
+
+def test_a_surplus_group_that_arrives_all_the_same_does_not_slow_its_worker():
+    bench, helper, _ = overbooked()
+    helper.finish()
+    assert bench.verdicts[-1] == "stale"
+    assert bench.fleet.present()[0].allowance > 100
+
+
 def test_a_stale_group_gets_its_receipt_and_its_prompt_goes_out_again():
     bench, slow, fast = overtaken()
     slow.finish()
