@@ -103,7 +103,8 @@ def overbooked():
         helper.finish(flat=True)
         bench.turn(starved=True)
     helper.finish(), helper.finish()
-    assert len(helper.tasks) > 1 and slow.tasks
+    assert len(helper.tasks) > 1
+    assert slow.tasks
     assert bench.dispatcher.take()
     return bench, helper, slow
 
@@ -112,7 +113,8 @@ def test_a_full_batch_withdraws_the_surplus_at_once_and_blames_only_a_worker_tha
     bench, helper, slow = overbooked()
     bench.turn()
     assert not bench.ledger.leased
-    assert all("its batch filled without it" in reason for reason in helper.told) and helper.told
+    assert all("its batch filled without it" in reason for reason in helper.told)
+    assert helper.told
     assert "too slow" in slow.told[0]
     assert [member.allowance > 100 for member in bench.fleet.present()] == [True, False]
 
