@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 from mlx_lm.models.cache import make_prompt_cache
 
+from russet.consumers.engines import mlx_cpu
 from russet.consumers.engines.lines import shared_start
 from russet.consumers.engines.mlx_cache import Cache, Plain
 from russet.consumers.engines.mlx_weights import MlxWeights
@@ -71,7 +72,11 @@ class MlxEngine(MlxWeights):
 
     def step(self, tokens: Sequence[int], dice: Dice) -> Draw:
         with self._decoding():
-            hidden = self._model.model(self._cache.extend(tokens), cache=self._cache.layers)[:, -1]
+            by_line, layers = self._cache.extend(tokens), self._cache.layers
+            if _on_cpu() and mlx_cpu.suits(self._model):
+                hidden = mlx_cpu.step(self._model.model, by_line, layers)
+            else:
+                hidden = self._model.model(by_line, cache=layers)[:, -1]
             return self._draw(hidden, dice, self._cache.lines.of_rows)
 
     def keep(self, rows: Sequence[int]) -> None:
@@ -102,8 +107,9 @@ class MlxEngine(MlxWeights):
 
     def _draw(self, hidden: Any, dice: Dice, lines: list[int]) -> Draw:
         """`hidden` is by line, and `lines` says which each row draws from."""
-        head = self._model.get("lm_head") or self._model.model.embed_tokens.as_linear
-        logits = head(hidden)[:, : self._vocabulary].astype(mx.float32)
+        head = self._model.get("lm_head") or self._model.model.embed_tokens
+        logits = mlx_cpu.product(head, hidden) if _on_cpu() else getattr(head, "as_linear", head)(hidden)
+        logits = logits[:, : self._vocabulary].astype(mx.float32)
         # On the CPU, MLX takes exponentials one at a time.
         drawn = _sample(np, np.asarray(logits), dice, lines) if _on_cpu() else _sample(mx, logits, dice, lines)
         # The cache too: a part left lazy would be computed from whatever weights are written next.

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from russet.consumers.engines import mlx_engine
 from russet.consumers.engines.mlx_engine import _sample
 from russet.consumers.engines.protocol import Dice
 from russet.consumers.rollouts import Rollouts
@@ -90,6 +91,20 @@ def test_copies_are_computed_once_until_they_differ(load, tiny):
         assert len(engine._cache.lines) == lines
     for tokens, token, logprob in zip(told, draw.tokens, draw.logprobs, strict=True):
         assert logprob == pytest.approx(reference_logprobs(tiny("lfm2"), SHORT + tokens, [token])[0], abs=1e-4)
+
+
+@pytest.mark.parametrize("load", ["mlx"], indirect=True)
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
+def test_mlx_decodes_with_the_layers_that_metal_uses_as_with_its_cpu_step(load, tiny, monkeypatch, architecture):
+    engine, _ = load(tiny(architecture, tied=architecture != "qwen2"))
+    tasks = [task(lease, [SHORT, LONG][lease % 2], length=4 + 5 * lease) for lease in range(4)]
+    fast = decode(engine, tasks, rows=10)
+    monkeypatch.setattr(mlx_engine, "_on_cpu", lambda: False)
+    monkeypatch.delattr(mlx_engine, "mlx_cpu")
+    for lease, rows in decode(engine, tasks, rows=10).items():
+        for plain, row in zip(rows, fast[lease], strict=True):
+            assert plain.tokens == row.tokens
+            np.testing.assert_allclose(plain.logprobs, row.logprobs, atol=1e-4)
 
 
 def test_mlx_samples_on_a_gpu_as_it_does_on_the_cpu():
