@@ -10,7 +10,7 @@ from russet.producers.evaluation import Evaluation
 from russet.producers.fleet import Fleet, Lease, Member
 from russet.producers.ledger import Ledger
 from russet.producers.recent import Lately
-from russet.producers.tickets import Ticket
+from russet.producers.tickets import CRASHES_BEFORE_SOLO, Ticket
 from russet.producers.trust import Trust, subject_of
 from russet.queues.batches import Batch, Tally
 from russet.queues.messages import LARGEST_FROM_WORKER, TERM_SPAN, Heartbeat, Receipt, Spec, Unreadable
@@ -302,11 +302,18 @@ class Dispatcher:
         self.fleet.work.withdrawn += 1
 
     def _lose(self, member: Member, reason: str, now: float) -> None:
-        for lease in list(member.leases.values()):
+        leases = list(member.leases.values())
+        for lease in leases:
             self._close(member, lease, Verdict.SUPERSEDED, reason)
-            lease.ticket.crashes += 1
-            lease.ticket.avoid.add(member.id)
-            self._fault(lease.ticket, reason, now, back_off=False)
+            ticket = lease.ticket
+            ticket.avoid.add(member.id)
+            if len(leases) > 1 and not ticket.solo and ticket.attempts + 1 >= self.rules.queue.max_attempts:
+                # Another prompt may be to blame, so this one has its last attempt again, alone.
+                ticket.crashes = CRASHES_BEFORE_SOLO
+                self.book(ticket).give_back(ticket)
+            else:
+                ticket.crashes += 1
+                self._fault(ticket, reason, now, back_off=False)
 
     def _fault(self, ticket: Ticket, reason: str, now: float, back_off: bool = True) -> None:
         queue = self.rules.queue

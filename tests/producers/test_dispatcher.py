@@ -227,8 +227,9 @@ def test_one_broken_worker_fails_no_prompt():
     assert bench.fleet.dropped["wrong_spec"] > 0
 
 
-def test_a_prompt_that_kills_its_worker_takes_no_other_down():
-    bench, worker = started(prompts=12, max_attempts=3)
+@pytest.mark.parametrize("attempts", [1, 2, 3])
+def test_a_prompt_that_kills_its_worker_takes_no_other_down(attempts):
+    bench, worker = started(prompts=12, max_attempts=attempts)
     for _ in range(50):
         if 2 in worker.prompts:
             worker.restart()

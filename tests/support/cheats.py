@@ -32,8 +32,9 @@ def make_record(*arguments):
 class AnotherModel:
     """Follows the run's weights with one engine, and samples from another's."""
 
-    def __init__(self, name, folder, vocabulary, form):
-        self._honest, other = _load_engine(name, folder, vocabulary, form), MlxEngine(folder, vocabulary, None, form)
+    def __init__(self, name, folder, vocabulary, form, **options):
+        self._honest = _load_engine(name, folder, vocabulary, form, **options)
+        other = MlxEngine(folder, vocabulary, None, form)
         rng = np.random.default_rng(1)
         for tensor, shape in other.shapes.items():
             values = (rng.normal(0, 0.1, shape) + ("norm" in tensor)).astype(np.float32)
