@@ -8,17 +8,23 @@ import psutil
 import torch
 from torch import Tensor, nn
 
+USABLE = platform.machine() in ("x86_64", "AMD64") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 PACK_AFTER = 24
 """Passes at the same weights, by which time packing them has paid for itself."""
 
 
 def speed_up(model: nn.Module) -> list["Linear"]:
     """Does nothing where oneDNN is missing or is not known to help."""
-    usable = platform.machine() in ("x86_64", "AMD64") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    layers: list[Any] = [each for each in model.modules() if type(each) is nn.Linear and usable]
+    layers: list[Any] = [each for each in model.modules() if type(each) is nn.Linear and USABLE]
     for layer in layers:
         layer.__class__ = Linear
     return layers
+
+
+def product(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`inputs @ weight.T` on any device, with no gradient."""
+    suits = USABLE and inputs.is_cpu and inputs.dtype == torch.float32 and inputs.numel() and weight.numel()
+    return _product(inputs, weight) if suits else inputs @ weight.T
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

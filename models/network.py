@@ -18,6 +18,7 @@ from russet.models.devices import compute_dtype
 from russet.models.fused import FusedLayers
 from russet.models.layouts import Layout
 from russet.models.linear import Linear, speed_up
+from russet.models.output import chosen_logprobs
 from russet.models.quantising import Grid
 from russet.models.tensors import encoded, is_quantised, named_bits, pieces, plain_name
 from russet.weights.planes import Bits, Form, is_adapter, values_of
@@ -184,6 +185,13 @@ class Network:
     def log_softmax(self, hidden: Tensor, temperature: float) -> Tensor:
         """The next token's distribution, always in float32. [tokens, hidden] -> [tokens, vocabulary]"""
         return (self.logits(hidden).float() / temperature).log_softmax(-1)
+
+    def logprobs(self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        """`log_softmax(hidden, temperature)[rows, targets]`, in little memory. No supported output layer has a bias."""
+        weight = self._model.lm_head.weight
+        # Even a slice of all its rows would have its gradient copied.
+        known = weight[: self._vocabulary] if len(weight) > self._vocabulary else weight
+        return chosen_logprobs(hidden, known, rows, targets, temperature)
 
     def views(self) -> Iterator[tuple[str, Tensor]]:
         """The weights, by their names in the plane."""

@@ -7,14 +7,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from russet.models.layouts import TreeLayout
 from russet.models.network import Network
 from russet.models.tree import Tree
-
-LOGIT_ROWS = 512
-"""Positions whose logits are in memory at once."""
 
 
 @dataclass(frozen=True)
@@ -39,25 +35,11 @@ def likeliest(network: Network, tokens: Sequence[int], positions: int, count: in
 
 
 def _score(network: Network, continuations: Sequence[Continuation], temperature: float) -> Tensor:
-    tree = Tree([np.concatenate([each.prompt, each.tokens[:-1]]) for each in continuations])
+    sequences = [np.concatenate([each.prompt, each.tokens[:-1]]) for each in continuations]
+    tree = Tree(sequences, on_cpu=network.device.type == "cpu")
     pairs = zip(continuations, tree.paths, strict=True)
     predictors = np.concatenate([path[len(each.prompt) - 1 :][each.mask] for each, path in pairs])
-    targets = np.concatenate([each.tokens[each.mask] for each in continuations]).astype(np.int64)
-    nodes, rows = np.unique(predictors, return_inverse=True)
-
-    def tensor(array: NDArray[np.int64]) -> Tensor:
-        return torch.from_numpy(array).to(network.device)
-
-    def picked(hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-        return network.log_softmax(hidden, temperature)[rows, targets]
-
-    chunks = network.hidden(TreeLayout(tree, network.device))[tensor(nodes)].split(LOGIT_ROWS)
-    parts, order = [], []
-    for index, hidden in enumerate(chunks):
-        inside = np.flatnonzero(rows // LOGIT_ROWS == index)
-        arguments = (hidden, tensor(rows[inside] % LOGIT_ROWS), tensor(targets[inside]))
-        # Backward starts with the last chunk. The others' logits are computed again then, not kept.
-        last = index == len(chunks) - 1
-        parts.append(picked(*arguments) if last else checkpoint(picked, *arguments, use_reentrant=False))
-        order.append(inside)
-    return torch.cat(parts)[tensor(np.argsort(np.concatenate(order)))]
+    tokens = np.concatenate([each.tokens[each.mask] for each in continuations]).astype(np.int64)
+    arrays = (*np.unique(predictors, return_inverse=True), tokens)
+    nodes, rows, targets = (torch.from_numpy(each).to(network.device) for each in arrays)
+    return network.logprobs(network.hidden(TreeLayout(tree, network.device))[nodes], rows, targets, temperature)

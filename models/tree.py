@@ -25,7 +25,8 @@ class Block:
 
 
 class Tree:
-    def __init__(self, sequences: Sequence[ArrayLike]) -> None:
+    def __init__(self, sequences: Sequence[ArrayLike], on_cpu: bool = False) -> None:
+        block = BLOCK // 2 if on_cpu else BLOCK  # There a call costs little, beside the masked scores in a larger one.
         arrays = [np.asarray(sequence, np.int64) for sequence in sequences]
         most = sum(map(len, arrays))
         tokens, positions, parents, ends = (np.empty(most, np.int64) for _ in range(4))
@@ -42,7 +43,7 @@ class Tree:
             positions[start:size] = np.arange(shared, len(sequence))
             parents[start:size] = np.concatenate([[-1], path])[shared:-1]
             ends[path] = size
-            if self.blocks and (size - self.blocks[-1].start <= BLOCK or size == start):
+            if self.blocks and (size - self.blocks[-1].start <= block or size == start):
                 self.blocks[-1] = Block(self.blocks[-1].start, size, self.blocks[-1].ancestors)
             else:
                 self.blocks.append(Block(start, size, path[:shared]))

@@ -32,6 +32,8 @@ KL_CLAMP = 2.0
 WATCHED_SAMPLES, WATCHED_TOKENS = 8, 2048
 """How much of its batch each rank scores again after a step."""
 MOST_HALVINGS = 8
+ENOUGH_FOR_A_CPU = 1024
+"""Tokens in a micro-batch past which a CPU computes no faster, and only takes more memory."""
 _FILLER = [Example([0], [0], [True], [0.0])]
 """A micro-batch of no weight. Every rank must take part in every pass."""
 
@@ -111,7 +113,8 @@ class Learner:
         examples = examples_of(groups, self._config, self._max_new_tokens, version)
         longest = max((size_of([example]) for group in examples for example in group), default=0)
         share = max(longest, -(-sum(map(size_of, examples)) // self.ranks.size))
-        return self._within_memory(lambda: pack(examples, min(self.budget, share)), longest)
+        enough = ENOUGH_FOR_A_CPU if self.ranks.device.type == "cpu" else math.inf
+        return self._within_memory(lambda: pack(examples, min(self.budget, share), enough), longest)
 
     @together
     def update(self, rate: float | None) -> Update:

@@ -1,5 +1,6 @@
 """Groups to examples, and examples to micro-batches of bounded size."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -60,10 +61,11 @@ def size_of(group: Sequence[Example]) -> int:
     return len(group[0].prompt) + sum(len(example.tokens) for example in group) if group else 0
 
 
-def pack(groups: Sequence[Sequence[Example]], budget: int) -> list[list[Example]]:
+def pack(groups: Sequence[Sequence[Example]], budget: int, enough: float = math.inf) -> list[list[Example]]:
     """Micro-batches of at most `budget` tokens, or of one sample where that alone is longer.
 
     A group stays together wherever it fits, since its prompt is computed once in each micro-batch that it is in.
+    Groups share a micro-batch only up to `enough` tokens.
     """
     pieces: list[tuple[int, list[Example]]] = []
     for group in filter(None, groups):
@@ -81,7 +83,7 @@ def pack(groups: Sequence[Sequence[Example]], budget: int) -> list[list[Example]
     batches, low = [], 0
     while len(pieces) > low:
         size, batch = pieces.pop()
-        while len(pieces) > low and size + pieces[low][0] <= budget:
+        while len(pieces) > low and size + pieces[low][0] <= min(budget, enough):
             size, batch, low = size + pieces[low][0], batch + pieces[low][1], low + 1
         batches.append(batch)
     return batches

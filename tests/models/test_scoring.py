@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
-from russet.models import scoring, tree
+from russet.models import output, tree
 from russet.models.network import Network
 from russet.models.scoring import Continuation, score
 from russet.models.source import ARCHITECTURES
@@ -35,7 +35,8 @@ def test_packed_samples_get_the_values_and_gradient_that_transformers_gives_each
     tiny, monkeypatch, architecture, block
 ):
     monkeypatch.setattr(tree, "BLOCK", block)
-    monkeypatch.setattr(scoring, "LOGIT_ROWS", block)
+    monkeypatch.setattr(output, "NARROWEST", block)
+    monkeypatch.setattr(output, "ON_CPU", 0)
     batch = [
         continuation([1, 9, 3], [5, 6, 2]),
         continuation([1, 9, 3], [5, 6, 2]),
@@ -63,6 +64,30 @@ def test_a_groups_prompt_is_computed_once(tiny):
     network._model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
     score(network, [continuation([1] * 100, [token, 2]) for token in range(3, 11)], 1.0)
     assert seen == [100 + 8]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.1)])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_slices_of_the_vocabulary_give_the_whole_softmaxs_values_and_gradient(
+    tiny, monkeypatch, dtype, tolerance, frozen
+):
+    monkeypatch.setattr(output, "NARROWEST", 4)
+    monkeypatch.setattr(output, "ON_CPU", 0)
+    torch.manual_seed(0)
+    network = Network.pretrained(tiny("llama", spread=1.0), 11, CPU, dtype)  # Two of its ids have no token.
+    weight, hidden = network._model.lm_head.weight.requires_grad_(not frozen), torch.randn(5, 32, dtype=dtype)
+    inputs = [hidden.requires_grad_(), weight][: 2 - frozen]
+    rows, targets = torch.tensor([0, 0, 0, 1, 3, 4, 4]), torch.tensor([3, 3, 4, 0, 10, 7, 8])
+    sliced, whole = network.logprobs(hidden, rows, targets, 0.6), network.log_softmax(hidden, 0.6)[rows, targets]
+    torch.testing.assert_close(sliced, whole, atol=1e-4, rtol=0)
+    found, expected = (torch.autograd.grad(each, inputs, torch.linspace(-1, 2, 7)) for each in (sliced, whole))
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+
+
+def test_a_pass_with_no_token_to_score_has_a_zero_gradient(tiny):
+    network = Network.pretrained(tiny("llama"), 13, CPU)
+    score(network, [continuation([1, 9], [5, 6], [False, False])], 1.0).sum().backward()
+    assert not any(parameter.grad.any() for parameter in network.parameters.values())
 
 
 def test_bfloat16_logits_get_a_float32_softmax(tiny):

@@ -167,3 +167,9 @@ def test_a_resumed_learner_takes_the_very_same_next_step(make, tmp_path):
         step(each, MIXED[1:])
     assert digest_of(dict(learner.network.plane())) == digest_of(dict(fresh.network.plane()))
     assert all(torch.equal(master, fresh.masters.values[name]) for name, master in learner.masters.values.items())
+
+
+def test_groups_share_a_micro_batch_only_up_to_enough_and_are_split_only_by_the_budget():
+    examples = examples_of([MIXED[0], MIXED[1], MIXED[1]], TrainSection(), 50, 0)
+    assert [len(batch) for batch in pack(examples, 100)] == [6]
+    assert [len(batch) for batch in pack(examples, 100, enough=20)] == [2, 4]
