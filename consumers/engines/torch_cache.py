@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from russet.consumers.engines import torch_sums
 from russet.consumers.engines.lines import Copies, Lines, shared_start
 from russet.models.layouts import TreeLayout
 from russet.models.tree import Tree
@@ -34,28 +35,37 @@ class Opening:
     """Keys and values, or a convolution's inputs: [..., tokens, channels]"""
 
 
+def _new_cache(like: Tensor, lines: int, positions: int) -> tuple[Tensor, Tensor]:
+    shape = lines, like.shape[0], positions, like.shape[2]
+    return like.new_zeros(shape), like.new_zeros(shape)
+
+
 class Cache:
     def __init__(self, device: torch.device) -> None:
         self.device, self.lines = device, Lines()
-        self.keys_values: dict[int, Tensor] = {}
-        """By layer: [lines, 2, key heads, positions, dim], with room to spare in lines and positions."""
+        self.keys_values: dict[int, tuple[Tensor, Tensor]] = {}
+        """By layer: twice [lines, key heads, positions, dim], with room to spare in lines and positions."""
         self.windows: dict[int, Tensor] = {}
         """By layer: [lines, width, channels]"""
 
-    def room(self, layer: int, like: Tensor) -> Tensor:
+    def room(self, layer: int, like: Tensor) -> tuple[Tensor, Tensor]:
         """A layer's keys and values, grown to hold every line. `like` is [key heads, tokens, dim]."""
         old = self.keys_values.get(layer)
-        if size := self.lines.room((0, 0) if old is None else (old.shape[0], old.shape[3])):
+        if size := self.lines.room((0, 0) if old is None else (old[0].shape[0], old[0].shape[2])):
             # Zeros, since a masked NaN would still spoil the weighted sum.
-            new = self.keys_values[layer] = like.new_zeros(size[0], 2, like.shape[0], size[1], like.shape[2])
-            if old is not None:
-                kept = old[: len(self.lines), :, :, : size[1]]
-                new[: kept.shape[0], :, :, : kept.shape[3]] = kept
+            grown = (torch_sums.new_cache if torch_sums.suits(like) else _new_cache)(like, *size)
+            self.keys_values[layer] = grown
+            for new, before in zip(grown, old or (), strict=False):
+                kept = before[: len(self.lines), :, : size[1]]
+                new[: kept.shape[0], :, : kept.shape[2]] = kept
         return self.keys_values[layer]
 
     def park(self, row: int) -> Parked:
         length = self.lines.lengths[line := self.lines.of_rows[row]]
-        keys_values = {layer: stored[line, :, :, :length].clone() for layer, stored in self.keys_values.items()}
+        keys_values = {
+            layer: torch.stack([each[line, :, :length] for each in stored])
+            for layer, stored in self.keys_values.items()
+        }
         return Parked(length, keys_values, {layer: stored[line].clone() for layer, stored in self.windows.items()})
 
     def add_windows(self, layer: int, windows: Tensor) -> None:
@@ -72,8 +82,9 @@ class Cache:
             for layer in self.keys_values:
                 # Only a fork can need more room, and growing first would lose the lines that move down.
                 stored = self.keys_values[layer]
-                stored = self.room(layer, stored[0, 0]) if copies[0][0] > copies[0][1] else stored
-                stored[new, :, :, :longest] = stored[old, :, :, :longest]
+                stored = self.room(layer, stored[1][0]) if copies[0][0] > copies[0][1] else stored
+                for each in stored:
+                    each[new, :, :longest] = each[old, :, :longest]
         if self.windows:
             sources = dict(copies)
             order = torch.tensor([sources.get(line, line) for line in range(len(self.lines))], device=self.device)
@@ -97,8 +108,8 @@ class Prefill(TreeLayout):
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         both = self._whole(layer, torch.stack([key, value]))
-        stored = self._cache.room(layer, key)
-        stored[self._lines, :, :, : self._nodes.shape[1]] = both[:, :, self._nodes].permute(2, 0, 1, 3, 4)
+        for stored, new in zip(self._cache.room(layer, key), both, strict=True):
+            stored[self._lines, :, : self._nodes.shape[1]] = new[:, self._nodes].transpose(0, 1)
         return super().attend(layer, query, both[0], both[1], scale)
 
     def window(self, layer: int, values: Tensor, width: int) -> Tensor:
@@ -125,7 +136,8 @@ class Resume:
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         both = torch.cat([self._parked.keys_values[layer], torch.stack([key, value])], dim=2)
-        self._cache.room(layer, key)[self._line, :, :, : both.shape[2]] = both
+        for stored, new in zip(self._cache.room(layer, key), both, strict=True):
+            stored[self._line, :, : both.shape[2]] = new
         keys, values = both.repeat_interleave(len(query) // len(key), 1)[:, None]
         output = functional.scaled_dot_product_attention(query[None], keys, values, attn_mask=self._mask, scale=scale)
         return output[0].transpose(0, 1)
@@ -148,13 +160,19 @@ class Step:
         self._cache, self._longest = cache, max(cache.lines.lengths)
         self._lines = torch.arange(len(by_line), device=device)
         self._mask = (torch.arange(self._longest, device=device) <= self.positions[:, None])[:, None, None]
+        self._sums: dict[torch.Size, torch_sums.Sums] = {}
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         stored = self._cache.room(layer, key)
-        stored[self._lines, :, :, self.positions] = torch.stack([key, value]).permute(2, 0, 1, 3)
-        keys, values = stored[: len(self._lines), :, :, : self._longest].unbind(1)
+        for each, new in zip(stored, (key, value), strict=True):
+            each[self._lines, :, self.positions] = new.transpose(0, 1)
         if self._mask.dtype == torch.bool:  # Or every layer would convert it.
             self._mask = torch.where(self._mask, 0.0, -torch.inf).to(key.dtype)
+        if torch_sums.suits(key):
+            if (shape := stored[0].shape) not in self._sums:
+                self._sums[shape] = torch_sums.Sums(shape, len(query), len(self._lines), self._longest)
+            return self._sums[shape].attend(query.transpose(0, 1) * scale, *stored, self._mask[:, 0])
+        keys, values = (each[: len(self._lines), :, : self._longest] for each in stored)
         # The query heads that share a key head stand in as that head's positions, so no key is repeated.
         grouped = query.transpose(0, 1).unflatten(1, (len(key), -1))
         output = functional.scaled_dot_product_attention(grouped, keys, values, attn_mask=self._mask, scale=scale)

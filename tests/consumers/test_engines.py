@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from russet.consumers.engines import mlx_engine
+from russet.consumers.engines import mlx_engine, torch_sums
 from russet.consumers.engines.mlx_engine import _sample
 from russet.consumers.engines.protocol import Dice
 from russet.consumers.rollouts import Rollouts
@@ -102,6 +102,21 @@ def test_mlx_decodes_with_the_layers_that_metal_uses_as_with_its_cpu_step(load, 
     monkeypatch.setattr(mlx_engine, "_on_cpu", lambda: False)
     monkeypatch.delattr(mlx_engine, "mlx_cpu")
     for lease, rows in decode(engine, tasks, rows=10).items():
+        for plain, row in zip(rows, fast[lease], strict=True):
+            assert plain.tokens == row.tokens
+            np.testing.assert_allclose(plain.logprobs, row.logprobs, atol=1e-4)
+
+
+@pytest.mark.parametrize("load", ["torch"], indirect=True)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_torch_decodes_with_the_attention_that_gpus_use_as_with_its_sums(load, tiny, monkeypatch, architecture):
+    engine, _ = load(tiny(architecture))
+    tasks = [task(lease, [SHORT, LONG][lease % 2], length=4 + 15 * lease) for lease in range(4)]
+    monkeypatch.setattr(torch_sums, "suits", lambda _: True)
+    fast = decode(engine, tasks, rows=10, stop_ids=())
+    monkeypatch.setattr(torch_sums, "suits", lambda _: False)
+    monkeypatch.delattr(torch_sums, "Sums")
+    for lease, rows in decode(engine, tasks, rows=10, stop_ids=()).items():
         for plain, row in zip(rows, fast[lease], strict=True):
             assert plain.tokens == row.tokens
             np.testing.assert_allclose(plain.logprobs, row.logprobs, atol=1e-4)
@@ -222,7 +237,7 @@ def test_200_jobs_and_an_allocation_error_leave_memory_level(load, tiny):
 
     def failing_once(tokens, dice):
         stored = engine._cache
-        held = stored.keys_values.values() if hasattr(stored, "keys_values") else itertools.chain(*stored.state)
+        held = itertools.chain(*(stored.keys_values.values() if hasattr(stored, "keys_values") else stored.state))
         sizes.append(sum(each.nbytes for each in held))
         if len(sizes) == 20:
             raise MemoryError("made to fail")
