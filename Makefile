@@ -25,7 +25,7 @@ lint: setup
 test: lint
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
-# `make bench ROUNDS=1` takes a third as long.
+# About 90 minutes on two cores. `make bench ROUNDS=1` takes a third as long.
 bench: setup
 	$(BIN)/python -m benchmarks.table
 
