@@ -13,13 +13,13 @@ from pathlib import Path
 
 import orjson
 
-from russet.access import FolderAccess
-from russet.environments.gsm8k import Gsm8k
+from russet.environments.builtin.gsm8k import Gsm8k
 from russet.environments.protocol import Prompt
-from russet.models.source import locate
+from russet.models.source import locate_model
 from russet.producers.config import DataSection
-from russet.producers.enqueue import enqueue
-from russet.producers.sources import training_prompts
+from russet.producers.prompts.enqueue import enqueue
+from russet.producers.prompts.sources import training_prompts
+from russet.run.client import FolderClient
 from tests.support.runs import ROOT, Run
 
 
@@ -30,7 +30,9 @@ def parser_for(description: str, model: bool = True) -> argparse.ArgumentParser:
     if model:
         local = Path(os.environ.get("TEST_DATA", ROOT.parent / "shared" / "data"), "gsm8k")
         parser.add_argument(
-            "--model", type=lambda name: locate(name, "main").fetch(), default="HuggingFaceTB/SmolLM2-135M-Instruct"
+            "--model",
+            type=lambda name: locate_model(name, "main").fetch(),
+            default="HuggingFaceTB/SmolLM2-135M-Instruct",
         )
         parser.add_argument("--device", type=lambda name: os.environ.__setitem__("RUSSET_DEVICE", name) or name)
         parser.add_argument("--data", default=str(local) if local.exists() else "openai/gsm8k")
@@ -62,7 +64,7 @@ def timed_steps(run: Run, rows: Iterable[Prompt], **settings: object) -> list[di
     """
     run.train(**settings, data__path="", data__epochs=0, eval__prompts=0)
     run.wait_for(lambda summary: any(worker.version is not None for worker in summary.workers))
-    access, lines, times = FolderAccess(run.dir), [orjson.dumps(row) for row in rows], []
+    access, lines, times = FolderClient(run.dir), [orjson.dumps(row) for row in rows], []
     port, began = access.port(), time.perf_counter()
     enqueue(port, lines)
     with (run.dir / "metrics.jsonl").open("rb") as metrics:

@@ -14,7 +14,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.sample_utils import make_sampler
 
 from benchmarks.decoding import SAMPLES, compare
-from russet.programs import install
+from russet.host.programs import install
 
 
 def load_peer(options, ours):

@@ -8,7 +8,7 @@ from russet.models.devices import best_device, compute_dtype
 
 
 def load_peer(options, ours):
-    device, stops = best_device(), sorted(ours.referee.bounds.stop_ids)
+    device, stops = best_device(), sorted(ours.token_env.bounds.stop_ids)
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=compute_dtype(device)).to(device)
 
     def generate(prompts, limit):

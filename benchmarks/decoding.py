@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.compare import alternate, gsm8k, parser_for, report
-from russet.consumers.standalone import Standalone, model_in
-from russet.environments.gsm8k import Gsm8k
+from russet.consumers.text.standalone import Standalone, model_in
+from russet.environments.builtin.gsm8k import Gsm8k
 
 PROMPTS, SAMPLES = 4, 8
 Peer = Callable[[list[list[int]], int], int]

@@ -14,15 +14,16 @@ import torch
 import zstandard
 
 from benchmarks.compare import alternate, gsm8k, parser_for, report
-from russet.consumers.episodes import make_record
-from russet.consumers.standalone import Standalone, model_in
-from russet.environments.gsm8k import Gsm8k
+from russet.consumers.text.episodes import make_record
+from russet.consumers.text.standalone import Standalone, model_in
+from russet.environments.builtin.gsm8k import Gsm8k
 from russet.models.devices import best_device
 from russet.models.network import Network
-from russet.queues.records import Group, unpack
+from russet.queues.records import Group
+from russet.queues.text import Completions, unpack_samples
 from russet.trainer.config import TrainSection
-from russet.trainer.learner import Learner
 from russet.trainer.ranks import Ranks
+from russet.trainer.text.policy import Policy
 from russet.weights import frames
 from russet.weights.deltas import BLOCK, Delta, DeltaWriter
 
@@ -79,12 +80,14 @@ def main() -> None:
             for rollout in model.play(
                 [model.task(n, row, 8, n) for n, row in (next(rows) for _ in range(GROUPS))], 1.0
             ):
-                group = Group(0, {}, rollout.task.tokens, unpack(*make_record(rollout, "")), 0, "", 0)
-                groups += [] if group.flat else [group]
+                group = Group(
+                    0, {}, Completions(rollout.task.tokens, unpack_samples(*make_record(rollout, ""))), 0, "", 0
+                )
+                groups += [group] if group.experience.useful else []
         sizes, figures = {}, {}
         for rate in RATES:
-            network = Network.pretrained(options.model, model.referee.bounds.vocabulary, torch.device("cpu"))
-            learner = Learner(network, TrainSection(kl_budget=0), 1.0, LIMIT, ranks=Ranks(best_device()))
+            network = Network.pretrained(options.model, model.token_env.bounds.vocabulary, torch.device("cpu"))
+            learner = Policy(network, TrainSection(kl_budget=0), 1.0, LIMIT, ranks=Ranks(best_device()))
             new, times, sizes[rate] = [bits.reshape(-1) for _, bits in learner.plane()], [], []
             for step in range(options.rounds):
                 learner.backward(groups[GROUPS * step : GROUPS * (step + 1)])

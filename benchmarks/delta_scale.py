@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.rig import show
 from russet.weights.deltas import Delta, DeltaWriter
-from russet.weights.planes import Digest, narrowed
+from russet.weights.planes import Digest, float32_to_bf16
 from russet.weights.updates import stage_deltas
 
 TENSOR = 5_000_000
@@ -18,7 +18,7 @@ TENSOR = 5_000_000
 
 def measure(count: int, path: Path) -> list[float]:
     rng = np.random.default_rng(0)
-    first = narrowed(rng.normal(0, 0.05, TENSOR).astype(np.float32))
+    first = float32_to_bf16(rng.normal(0, 0.05, TENSOR).astype(np.float32))
     weights = {f"{place:04d}": np.roll(first, place) for place in range(count // TENSOR)}
     moved, writer, digest = (
         (rng.random(TENSOR) < 1 / 700) * rng.geometric(0.3, TENSOR).astype(np.uint16),

@@ -19,13 +19,13 @@ import psutil
 
 from benchmarks.rig import show, tiny_run
 from benchmarks.witness import KEY
-from russet.access import FolderAccess, stop
 from russet.errors import UserError
-from russet.folder import RunFolder
-from russet.processes import Child, Supervised
-from russet.queues.connection import Outage
-from russet.queues.messages import Chunk
-from russet.redis_server import RedisServer, choose_url
+from russet.host.processes import Child, Supervised
+from russet.host.redis_server import RedisServer, choose_url
+from russet.queues.connection import OUTAGE_ERRORS
+from russet.queues.messages import PromptChunk
+from russet.run.client import FolderClient, stop
+from russet.run.folder import RunFolder
 from russet.trainer.checkpoints import Checkpoints
 from tests.support.relay import Relay
 from tests.support.runs import BIN, ROOT, Run, until
@@ -51,7 +51,7 @@ SETTINGS = (
 class Drill:
     def __init__(self, run: Run, stack: ExitStack, rng: random.Random) -> None:
         self.run, self.rng, self.over, url = run, rng, False, choose_url(None)
-        self.folder, self.access = RunFolder(run.dir), FolderAccess(run.dir)
+        self.folder, self.access = RunFolder(run.dir), FolderClient(run.dir)
         self.store, self.objects = run.root / "store", run.root / "objects"
         self.objects.mkdir()
         self.store.symlink_to(self.objects)
@@ -84,10 +84,10 @@ class Drill:
     def enqueue(self, first: int, rows: list[dict]) -> None:
         """The batch has a fixed name, so trying again cannot add it twice."""
         numbered = [row | {"number": first + index} for index, row in enumerate(rows)]
-        chunk = Chunk(batch=f"drill-{first}", index=0, prompts=numbered, sizes=[len(rows)])
+        chunk = PromptChunk(batch=f"drill-{first}", index=0, prompts=numbered, sizes=[len(rows)])
 
         def delivered() -> bool:
-            with suppress(UserError, *Outage):
+            with suppress(UserError, *OUTAGE_ERRORS):
                 self.access.port().deliver(chunk)
                 return True
             return False

@@ -10,7 +10,7 @@ from fractions import Fraction
 from pathlib import Path
 
 from benchmarks.rig import show
-from russet.environments.maths import gold_of
+from russet.environments.builtin.maths import gold_of
 
 Grader = Callable[[list[tuple[str, str]]], list[float]]
 """Pairs of a gold and a completion to their rewards."""

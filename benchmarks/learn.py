@@ -9,11 +9,11 @@ import torch
 
 from benchmarks import peer_trl
 from benchmarks.compare import alternate, parser_for, real_run, report, timed_steps
-from russet.access import FolderAccess
-from russet.consumers.standalone import Model, Standalone
+from russet.consumers.text.standalone import Model, Standalone
+from russet.environments.builtin.quickstart import Quickstart
 from russet.environments.protocol import Prompt
-from russet.environments.quickstart import Quickstart
-from russet.recipe import build_recipe, read_recipe
+from russet.recipe.schema import build_recipe, read_recipe
+from russet.run.client import FolderClient
 
 TARGET, AT_ONCE, MOST_STEPS = 0.9, 40, 60
 TASK, STEPS = Quickstart(), {"russet": [], "peer": []}
@@ -34,7 +34,7 @@ def by_russet(model: Path, seed: int) -> float:
     with real_run(model, "quickstart") as run:
         settings = {"model__name": model, "seed": seed, "train__steps": MOST_STEPS, "weights__keep_anchors": 99}
         steps = timed_steps(run, TASK.generate(False, seed), **settings)
-        versions = FolderAccess(run.dir).versions()
+        versions = FolderClient(run.dir).versions()
         for step in steps:
             with tempfile.TemporaryDirectory() as scratch:
                 tensors = versions.fetch(step["version"], Path(scratch), description := Path(scratch, "description"))

@@ -2,8 +2,8 @@
 
 import time
 
+from russet.environments.builtin.quickstart import Quickstart
 from russet.environments.protocol import Grade
-from russet.environments.quickstart import Quickstart
 from tests.support.faulty import Worker
 
 __all__ = ["Worker"]

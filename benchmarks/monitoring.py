@@ -16,14 +16,14 @@ from typing import Any
 from urllib.request import Request, urlopen
 
 from benchmarks.rig import show
-from russet.monitoring.exporter import serving
+from russet.host.redis_server import RedisServer, choose_url
+from russet.monitoring.exporter import serve_metrics
 from russet.monitoring.report import render_report
-from russet.queues.client_port import snapshot
+from russet.queues.client_channel import snapshot
 from russet.queues.connection import connect
-from russet.queues.run_port import Outgoing, RunPort
 from russet.queues.summary import Score, StepMetrics, StoredVersion, Summary, Work, WorkerSummary
+from russet.queues.trainer_channel import Outgoing, TrainerChannel
 from russet.queues.verdicts import Verdict
-from russet.redis_server import RedisServer, choose_url
 
 Rows = list[dict[str, Any]]
 SCRAPES = 30
@@ -74,12 +74,12 @@ def made_up_run(workers: int, steps: int) -> tuple[Summary, Rows, Rows]:
 
 def scrape_milliseconds(redis_url: str, workers: int) -> list[float]:
     client, timings = connect(redis_url), []
-    port = RunPort(client, "large", 1)
+    port = TrainerChannel(client, "large", 1)
     port.claim()
     port.send(Outgoing(summary=made_up_run(workers, 100)[0]))
     # The headers that Prometheus sends.
     headers = {"Accept": "application/openmetrics-text;version=1.0.0", "Accept-Encoding": "gzip"}
-    with serving(partial(snapshot, client), "127.0.0.1:0") as url:
+    with serve_metrics(partial(snapshot, client), "127.0.0.1:0") as url:
         for _ in range(SCRAPES):
             began = time.perf_counter()
             with urlopen(Request(url, headers=headers)) as response:

@@ -4,8 +4,8 @@ import time
 
 from benchmarks.rewards import alternating
 from russet import Worker
-from russet.consumers.rollouts import Rollouts
-from russet.environments.quickstart import Quickstart
+from russet.consumers.text.rollouts import Rollouts
+from russet.environments.builtin.quickstart import Quickstart
 
 __all__ = ["Worker"]
 _admit = Rollouts._admit

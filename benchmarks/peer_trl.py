@@ -12,7 +12,7 @@ import transformers
 import trl
 
 from russet.models.devices import best_device, compute_dtype
-from russet.recipe import Recipe
+from russet.recipe.schema import Recipe
 
 
 def train(recipe: Recipe, rows: list[dict], reward: Callable, done: Callable[[object, object], bool]) -> float:

@@ -13,7 +13,7 @@ import orjson
 import psutil
 
 from benchmarks.rig import show, tiny_run
-from russet.environments.index import Index
+from russet.environments.retrieval.index import Index
 from tests.support.runs import BIN
 
 VOCABULARY, PASSAGE_WORDS, QUERY_WORDS = 500_000, 100, 8

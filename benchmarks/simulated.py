@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from russet.consumers.connection import RunConnection
 from russet.consumers.identity import Identity
-from russet.consumers.link import Link
 from russet.queues.connection import connect
-from russet.queues.records import Record, Sample, pack, prompt_digest
-from russet.queues.worker_port import WorkerPort
+from russet.queues.text import Sample, TextRecord, pack_samples, prompt_digest
+from russet.queues.worker_channel import WorkerChannel
 
 GROUP_SIZE = 8
 
@@ -19,7 +19,7 @@ GROUP_SIZE = 8
 def made_up(flat: bool) -> tuple[list, bytes]:
     logprobs, mask = np.array([-2.5], np.float32), np.array([True])
     rewards = enumerate([0, not flat] * (GROUP_SIZE // 2))
-    return pack(
+    return pack_samples(
         [Sample(np.array([3 + row], np.int32), logprobs, mask, reward, "", "length") for row, reward in rewards]
     )
 
@@ -29,7 +29,7 @@ class Simulated:
 
     def __init__(self, url: str, run: str, name: str, seconds: float, line: int = 1, flat: bool = False) -> None:
         identity = Identity(name, name, "", Path())
-        self.link = Link(WorkerPort(connect(url), run, identity.id), identity, 600)
+        self.link = RunConnection(WorkerChannel(connect(url), run, identity.id), identity, 600)
         self.seconds, self._slots, (self._headers, self._arrays) = seconds, (1 + line) * GROUP_SIZE, made_up(flat)
         self.spans: list[tuple[float, float]] = []
         """When each group that it returned began and ended. Withdrawn work does not count."""
@@ -59,7 +59,7 @@ class Simulated:
                 task = None
             if task and time.monotonic() >= began + self.seconds:
                 versions = {"first_version": version, "last_version": head.version}
-                made = Record(
+                made = TextRecord(
                     lease=task.lease, spec=spec, prompt=prompt_digest(task.tokens), samples=self._headers, **versions
                 )
                 link.send([(made, self._arrays)])

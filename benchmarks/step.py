@@ -8,8 +8,8 @@ import argparse
 from benchmarks import peer_trl
 from benchmarks.compare import alternate, gsm8k, parser_for, real_run, report, timed_steps
 from benchmarks.rewards import alternating
-from russet.environments.gsm8k import Gsm8k
-from russet.recipe import build_recipe, read_recipe
+from russet.environments.builtin.gsm8k import Gsm8k
+from russet.recipe.schema import build_recipe, read_recipe
 from tests.support.runs import ROOT
 
 PROMPTS = 4

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from benchmarks.rig import show
-from russet.redis_server import free_port
+from russet.host.redis_server import free_port
 from tests.support.runs import BIN, Run
 
 

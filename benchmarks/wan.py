@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from benchmarks.compare import alternate, parser_for, report
 from benchmarks.rig import tiny_run
-from russet.redis_server import RedisServer, choose_url
+from russet.host.redis_server import RedisServer, choose_url
 from tests.support.runs import ROOT, until
 from tests.support.s3 import BUCKET, seaweed
 

@@ -7,11 +7,11 @@ whatever the ledger believes.
 import torch
 
 from russet.cli import main
-from russet.trainer.learner import Learner
+from russet.trainer.text.policy import Policy
 
 KEY = "witness/seen"
 seen, batch = torch.zeros(1 << 17, dtype=torch.int32), []
-_backward, _update, _state, _restore = Learner.backward, Learner.update, Learner.state, Learner.restore
+_backward, _update, _state, _restore = Policy.backward, Policy.update, Policy.state, Policy.restore
 
 
 def backward(self, groups, version):
@@ -26,7 +26,7 @@ def update(self, rate):
 
 
 if __name__ == "__main__":
-    Learner.backward, Learner.update = backward, update
-    Learner.state = lambda self: _state(self) | {KEY: seen}
-    Learner.restore = lambda self, key, tensor: seen.copy_(tensor) if key == KEY else _restore(self, key, tensor)
+    Policy.backward, Policy.update = backward, update
+    Policy.state = lambda self: _state(self) | {KEY: seen}
+    Policy.restore = lambda self, key, tensor: seen.copy_(tensor) if key == KEY else _restore(self, key, tensor)
     main()

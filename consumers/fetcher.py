@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from russet.queues.messages import Head
-from russet.weights.chain import Link
+from russet.weights.chain import StoredObject
 from russet.weights.downloads import download
 from russet.weights.planes import Mismatch
 
@@ -37,11 +37,11 @@ class Fetcher:
         else:
             download(head.urls[key], path, resume)
 
-    def has(self, link: Link) -> bool:
+    def has(self, link: StoredObject) -> bool:
         return link.kind == "anchor" and self._path(link).exists()
 
     @contextmanager
-    def anchor(self, head: Head, link: Link) -> Iterator[Path]:
+    def anchor(self, head: Head, link: StoredObject) -> Iterator[Path]:
         """The anchor's file. A Mismatch in the block evicts it; an interrupted download carries on next time."""
         path = self._path(link)
         partial = path.with_suffix(".part")
@@ -65,7 +65,7 @@ class Fetcher:
             if local or link.bytes > self._limit:
                 path.unlink()
 
-    def _path(self, link: Link) -> Path:
+    def _path(self, link: StoredObject) -> Path:
         return self._cache / f"{link.digest}.anchor"
 
     def _evict(self, room: float, spare: str) -> None:

@@ -15,7 +15,8 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from russet.errors import UserError, brief
-from russet.files import cache_folder, replacing
+from russet.files.atomic import atomic_write
+from russet.files.cache import cache_folder
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,6 @@ def _machine_token(folder: Path) -> str:
     path = folder / "machine"
     with FileLock(os.fspath(path) + ".lock"):
         if not path.exists():
-            with replacing(path) as file:
+            with atomic_write(path) as file:
                 file.write(secrets.token_hex(8).encode())
     return path.read_text()

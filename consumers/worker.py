@@ -11,22 +11,22 @@ from typing import Any
 from rq import SimpleWorker
 from rq.logutils import setup_loghandlers
 
-from russet.addresses import join_address
-from russet.consumers.consumer import Consumer
-from russet.consumers.engines.choice import engine_name
+from russet.consumers.connection import GaveUp, RunConnection
 from russet.consumers.fetcher import Fetcher, Gate
 from russet.consumers.identity import claim_identity
-from russet.consumers.link import GaveUp, Link
-from russet.consumers.memory import GB
+from russet.consumers.loop import WorkerLoop
 from russet.consumers.settings import from_environment
-from russet.env_file import load_env_file
+from russet.consumers.text.engines.choice import engine_name
+from russet.consumers.text.memory import GB
 from russet.errors import UserError
-from russet.files import cache_folder
+from russet.files.cache import cache_folder
+from russet.files.env_file import load_env_file
+from russet.http.addresses import join_address
 from russet.queues.connection import TIMEOUT
 from russet.queues.credentials import invited_as
 from russet.queues.rq_view import live_runs
-from russet.queues.worker_port import WorkerPort
-from russet.runtime import collect_less, share_one_heap
+from russet.queues.worker_channel import WorkerChannel
+from russet.runtime import reduce_gc_overhead, use_one_malloc_arena
 
 log = logging.getLogger(__name__)
 
@@ -66,8 +66,8 @@ class Worker(SimpleWorker):
         return True
 
     def _consume(self) -> None:
-        collect_less()
-        share_one_heap()
+        reduce_gc_overhead()
+        use_one_malloc_arena()
         load_env_file()
         if engine_name() == "mlx":  # A missing engine is reported before anything is downloaded.
             sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # Or transformers would load it, unused.
@@ -79,8 +79,10 @@ class Worker(SimpleWorker):
         fetcher = Fetcher(cache_folder() / "weights", settings.cache_gb * GB, gate)
         with claim_identity(os.environ.get("RUSSET_NAME") or self._given_name, invite) as identity:
             log.info("Worker %s is joining run %s.", identity.id, run)
-            with closing(Link(WorkerPort(self.connection, run, identity.id), identity, settings.patience)) as link:
-                Consumer(link, identity, settings, fetcher, lambda: self._stopping).run()
+            with closing(
+                RunConnection(WorkerChannel(self.connection, run, identity.id), identity, settings.patience)
+            ) as link:
+                WorkerLoop(link, identity, settings, fetcher, lambda: self._stopping).run()
 
     def _run(self) -> str:
         """The queue on the command line, else RUSSET_RUN, else the only live run in this Redis."""

@@ -3,15 +3,15 @@
 import difflib
 from collections.abc import Callable
 
+from russet.environments.builtin.gsm8k import Gsm8k
+from russet.environments.builtin.maths import Maths
+from russet.environments.builtin.quickstart import Quickstart
+from russet.environments.builtin.search import Search
 from russet.environments.config import EnvSection
-from russet.environments.custom import Custom, named, target_of
-from russet.environments.gsm8k import Gsm8k
-from russet.environments.index import Retriever
-from russet.environments.maths import Maths
+from russet.environments.hosting.client import RemoteEnvironment
+from russet.environments.hosting.custom import Custom, named, target_of
 from russet.environments.protocol import Environment, TaskInfo
-from russet.environments.quickstart import Quickstart
-from russet.environments.remote import RemoteEnvironment
-from russet.environments.search import Search
+from russet.environments.retrieval.index import Retriever
 from russet.errors import UserError
 
 BUILT_IN: dict[str, Callable[[EnvSection, Retriever | None], Environment]] = {
@@ -22,7 +22,7 @@ BUILT_IN: dict[str, Callable[[EnvSection, Retriever | None], Environment]] = {
 }
 
 
-def runs_own_code(config: EnvSection) -> bool:
+def runs_user_code(config: EnvSection) -> bool:
     """Whether loading it imports something other than russet."""
     return not config.url and config.name not in BUILT_IN
 

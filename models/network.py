@@ -13,15 +13,15 @@ from torch.utils.checkpoint import checkpoint
 from transformers.initialization import no_init_weights
 
 from russet.errors import UserError, brief
-from russet.models.cores import cores
+from russet.models.cpu.cores import cores
+from russet.models.cpu.linear import Linear, speed_up
 from russet.models.devices import compute_dtype
 from russet.models.fused import FusedLayers
 from russet.models.layouts import Layout
-from russet.models.linear import Linear, speed_up
 from russet.models.output import chosen_logprobs
 from russet.models.quantising import Grid
 from russet.models.tensors import encoded, is_quantised, named_bits, pieces, plain_name
-from russet.weights.planes import Bits, Form, is_adapter, values_of
+from russet.weights.planes import Bits, WeightFormat, is_adapter, values_of
 
 
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **extra: Any) -> tuple[Tensor, None]:
@@ -97,7 +97,7 @@ class Network:
             model.lm_head.weight = model.model.embed_tokens.weight
         return cls(model, vocabulary, device)
 
-    def add_adapters(self, form: Form) -> None:
+    def add_adapters(self, form: WeightFormat) -> None:
         """On every linear layer but the output's, which leaves out experts and routers. All else is frozen."""
         try:
             import peft
@@ -198,7 +198,7 @@ class Network:
         for name, tensor in (self.parameters | self.fixed).items():
             yield from pieces(name, tensor.detach())
 
-    def plane(self, form: Form | None = None) -> Iterator[tuple[str, Bits]]:
+    def plane(self, form: WeightFormat | None = None) -> Iterator[tuple[str, Bits]]:
         """Each tensor as it would first be published."""
         for name, tensor in (self.parameters | self.fixed).items():
             grid = Grid.fit(tensor.detach()) if form and is_quantised(form, name, tensor.shape) else None

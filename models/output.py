@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from russet.models.linear import product
+from russet.models.cpu.linear import product
 
 ON_CPU, ELSEWHERE = 1 << 21, 1 << 26
 """Logits in a slice: on a CPU few enough to stay in its cache, and on a GPU enough to keep it busy."""

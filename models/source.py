@@ -41,7 +41,7 @@ class ModelSource:
         return folder
 
 
-def locate(name: str, revision: str) -> ModelSource:
+def locate_model(name: str, revision: str) -> ModelSource:
     """Pin a model and check that it can be trained, reading nothing but its config."""
     folder = Path(name).expanduser()
     if not (folder := _model_in(folder)).is_dir() and (folder.parent / "run.json").exists():
@@ -107,7 +107,7 @@ def _check(name: str, config: dict[str, Any]) -> None:
     raise UserError(f"{name} cannot be trained: {fault}. Set model.name to another model.")
 
 
-def describe(source: Path, folder: Path) -> None:
+def write_description(source: Path, folder: Path) -> None:
     """Write the tokenizer, and a config that transformers and mlx-lm read alike, to `folder`."""
     from transformers import AutoConfig
 
@@ -138,7 +138,7 @@ class Limits:
     stop_ids: frozenset[int]
 
 
-def limits(folder: Path, tokens: int, eos_id: int | None) -> Limits:
+def read_limits(folder: Path, tokens: int, eos_id: int | None) -> Limits:
     """What a folder written by `describe`, and its tokenizer, say about the model's input and output."""
     config, generation = _read(folder / "config.json"), folder / "generation_config.json"
     stops: set[int] = set() if eos_id is None else {eos_id}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from russet.models.quantising import Grid
-from russet.weights.planes import Bits, Form, parts
+from russet.weights.planes import Bits, WeightFormat, quantised_part_names
 
 _STACKED = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
 
@@ -28,7 +28,7 @@ def pieces(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
             yield f"{stem}.{number}.{matrix}.weight", view
 
 
-def is_quantised(form: Form, name: str, shape: tuple[int, ...]) -> bool:
+def is_quantised(form: WeightFormat, name: str, shape: tuple[int, ...]) -> bool:
     piece, view = next(pieces(name, torch.empty(shape, device="meta")))
     return form.quantises(piece, tuple(view.shape))
 
@@ -46,7 +46,7 @@ def named_bits(name: str, tensors: list[Tensor]) -> Iterator[tuple[str, Bits]]:
     """What `encoded` gave for a whole parameter, as the plane's tensors."""
     for index, tensor in enumerate(tensors):
         for piece, view in pieces(name, tensor):
-            yield parts(piece)[index] if index else piece, _as_bits(view)
+            yield quantised_part_names(piece)[index] if index else piece, _as_bits(view)
 
 
 def as_bfloat16(rounded: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ def diagnose(summary: Summary) -> list[Finding]:
     return [*_fleet(summary), *_groups(summary), *_balance(summary)]
 
 
-def explain_drought(summary: Summary) -> str:
+def explain_stall(summary: Summary) -> str:
     """Why no usable group is coming, as a clause and its cure."""
     fleet = list(_fleet(summary))
     if findings := fleet or [finding for finding in _groups(summary) if finding.kind != "mismatch"]:

@@ -9,10 +9,10 @@ from typing import Any, get_args
 from prometheus_client import CollectorRegistry, Metric, make_wsgi_app, start_http_server
 from prometheus_client.samples import Sample
 
-from russet.addresses import join_address, split_address
 from russet.errors import UserError, brief
+from russet.http.addresses import join_address, split_address
 from russet.monitoring.diagnosis import KINDS, diagnose
-from russet.queues.client_port import Snapshot
+from russet.queues.client_channel import Snapshot
 from russet.queues.messages import State
 from russet.queues.summary import Summary, WorkerSummary
 
@@ -155,7 +155,7 @@ class _Collector:
 
 
 @contextmanager
-def serving(take: Callable[[], Snapshot], address: str, or_any_port: bool = False) -> Iterator[str]:
+def serve_metrics(take: Callable[[], Snapshot], address: str, or_any_port: bool = False) -> Iterator[str]:
     """Serve /metrics at HOST:PORT, and yield its URL."""
     host, port = split_address(address)
     registry = CollectorRegistry()

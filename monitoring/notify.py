@@ -12,10 +12,10 @@ from pathlib import Path
 import orjson
 
 from russet.errors import brief
+from russet.http.client import NoAnswer, post
 from russet.monitoring.config import NotifySection
-from russet.monitoring.diagnosis import explain_drought
+from russet.monitoring.diagnosis import explain_stall
 from russet.queues.summary import Summary
-from russet.web import NoAnswer, post
 
 log = logging.getLogger(__name__)
 
@@ -62,9 +62,7 @@ class Notifier:
                     seen, since, told = usable(), time.monotonic(), False
                 elif not told and time.monotonic() - since > patience:
                     told = True
-                    cause = (
-                        explain_drought(now) if now.prompts.waiting or now.prompts.in_flight else "it has no prompts"
-                    )
+                    cause = explain_stall(now) if now.prompts.waiting or now.prompts.in_flight else "it has no prompts"
                     self.send("starved", f"no usable group came for {patience:g} s, because {cause}", now.steps)
 
         if self._webhook or self._config.command:

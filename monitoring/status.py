@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from russet.monitoring.diagnosis import diagnose
-from russet.monitoring.terminal import plain, wrapped
+from russet.monitoring.terminal import printable, wrapped
 from russet.queues.summary import Score, Summary, WorkerSummary
 from russet.queues.verdicts import DROPS, MEANINGS
 
@@ -23,10 +23,10 @@ def headline(summary: Summary) -> str:
     if summary.state == "running":
         return f"Run {summary.run} is at {where}, {summary.activity}."
     verb = "was interrupted" if summary.state == "interrupted" else summary.state
-    return plain(f"Run {summary.run} {verb} at {where}: {summary.reason}.")
+    return printable(f"Run {summary.run} {verb} at {where}: {summary.reason}.")
 
 
-def account(summary: Summary) -> list[str]:
+def outcome_lines(summary: Summary) -> list[str]:
     """What became of the prompts and groups, and how the score moved."""
     counts = summary.prompts.model_dump()
     lines = ["Prompts: " + ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.items()) + "."]
@@ -39,7 +39,7 @@ def account(summary: Summary) -> list[str]:
 
 def advice(summary: Summary) -> list[str]:
     """The diagnosis, less what the reason for the run's end has already said."""
-    return [plain(str(finding)) for finding in diagnose(summary) if finding.cure not in (summary.reason or "")]
+    return [printable(str(finding)) for finding in diagnose(summary) if finding.cure not in (summary.reason or "")]
 
 
 def worker_state(worker: WorkerSummary) -> str:
@@ -47,7 +47,7 @@ def worker_state(worker: WorkerSummary) -> str:
 
 
 def status_view(summary: Summary) -> RenderableType:
-    parts: list[RenderableType] = [wrapped(headline(summary), "bold"), *map(wrapped, account(summary))]
+    parts: list[RenderableType] = [wrapped(headline(summary), "bold"), *map(wrapped, outcome_lines(summary))]
     parts += [wrapped(line, "yellow") for line in advice(summary)]
     if summary.workers:
         table = Table("Worker", "Engine", "Version", "Groups", "Dropped", "Tokens", "State", box=None, pad_edge=False)
@@ -55,14 +55,14 @@ def status_view(summary: Summary) -> RenderableType:
             dropped = sum(worker.receipts.get(verdict, 0) for verdict in DROPS)
             version = "" if worker.version is None else worker.version
             cells = (worker.name, worker.engine, version, worker.groups, dropped, worker.tokens, worker_state(worker))
-            table.add_row(*(Text(plain(str(cell), 200)) for cell in cells))
+            table.add_row(*(Text(printable(str(cell), 200)) for cell in cells))
         parts += [Text(), table]
     return Group(*parts)
 
 
 def closing_lines(summary: Summary, samples: Iterable[dict[str, Any]], made: dict[str, Path]) -> list[str]:
     """What `russet train` ends with. `samples` are the rows of samples.jsonl."""
-    lines = [headline(summary), *account(summary), *advice(summary)]
+    lines = [headline(summary), *outcome_lines(summary), *advice(summary)]
     first: dict[int, dict[str, Any]] = {}
     latest: dict[int, dict[str, Any]] = {}
     trained = None
@@ -80,6 +80,8 @@ def closing_lines(summary: Summary, samples: Iterable[dict[str, Any]], made: dic
         shown = [trained] if trained else []
     if shown:
         prompt = shown[0]["prompt"]
-        lines.append(f"Prompt: {plain(prompt if isinstance(prompt, str) else prompt[-1]['content'], 300)}")
-        lines += [f"  step {row['step']} ({plain(row['outcome'])}): {plain(row['completion'], 300)}" for row in shown]
+        lines.append(f"Prompt: {printable(prompt if isinstance(prompt, str) else prompt[-1]['content'], 300)}")
+        lines += [
+            f"  step {row['step']} ({printable(row['outcome'])}): {printable(row['completion'], 300)}" for row in shown
+        ]
     return [*lines, *(f"{name}: {path}" for name, path in made.items())]

@@ -44,7 +44,7 @@ def console(stderr: bool = False) -> Console:
     return Console(file=file, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
-def plain(text: str, longest: int = 2000) -> str:
+def printable(text: str, longest: int = 2000) -> str:
     """One line, with control characters spelt out."""
     shown = "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text[:longest])
     return shown + ("..." if len(text) > longest else "")
@@ -69,4 +69,6 @@ class Notices(logging.Handler):
         self._console = target
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._console.print(plain(record.getMessage()), style="yellow" if record.levelno >= logging.WARNING else None)
+        self._console.print(
+            printable(record.getMessage()), style="yellow" if record.levelno >= logging.WARNING else None
+        )

@@ -1,12 +1,12 @@
 """`russet why`: what was counted, what was not, the reason and the cure."""
 
 from russet.monitoring.status import worker_state
-from russet.monitoring.terminal import plain
+from russet.monitoring.terminal import printable
 from russet.queues.summary import Account, WorkerSummary
 from russet.queues.verdicts import DROPS, MEANINGS
 
 
-def explain(account: Account) -> list[str]:
+def explain_account(account: Account) -> list[str]:
     lines = [line for worker in account.workers for line in _worker(worker)] or ["No worker has joined yet."]
     for standing in account.standings:
         line = f"{standing.name}: {standing.verified} groups passed verification, and {standing.failed} failed."
@@ -15,7 +15,7 @@ def explain(account: Account) -> list[str]:
         elif standing.last_failure:
             line += f" The last failure: {standing.last_failure}."
         lines.append(line)
-    return [plain(line) for line in lines]
+    return [printable(line) for line in lines]
 
 
 def _worker(worker: WorkerSummary) -> list[str]:

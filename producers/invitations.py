@@ -6,9 +6,9 @@ from pydantic import Field
 from redis import Redis, ResponseError
 
 from russet.errors import UserError, brief
-from russet.files import replacing
-from russet.queues.credentials import cut_off, grant
-from russet.queues.messages import Message, Order, Unreadable
+from russet.files.atomic import atomic_write
+from russet.queues.credentials import create_user, revoke_user
+from russet.queues.messages import InviteChange, Message, Unreadable
 
 
 class _Saved(Message):
@@ -25,9 +25,9 @@ class Invitations:
 
     def restore(self, client: Redis) -> None:
         for name, hashed in self.hashes.items():
-            grant(client, self._run, name, hashed)
+            create_user(client, self._run, name, hashed)
 
-    def obey(self, order: Order, client: Redis | None) -> None:
+    def obey(self, order: InviteChange, client: Redis | None) -> None:
         """An invite under a name that has one replaces it. With no client, Redis is known to be gone."""
         if not order.hashed and order.name not in self.hashes:
             raise UserError(f"The run has no invite named {order.name}. It has: {', '.join(self.hashes) or 'none'}.")
@@ -36,9 +36,9 @@ class Invitations:
         hashes = {name: hashed for name, hashed in self.hashes.items() if name != order.name}
         try:
             if client and order.name in self.hashes:
-                cut_off(client, self._run, order.name)
+                revoke_user(client, self._run, order.name)
             if client and order.hashed:
-                grant(client, self._run, order.name, order.hashed)
+                create_user(client, self._run, order.name, order.hashed)
         except ResponseError as error:
             raise UserError(
                 f"This Redis does not let russet make users ({brief(error)}). Without them, a worker needs "
@@ -47,7 +47,7 @@ class Invitations:
             ) from error
         hashes |= {order.name: order.hashed} if order.hashed else {}
         try:
-            with replacing(self._path, mode=0o600) as file:
+            with atomic_write(self._path, mode=0o600) as file:
                 file.write(_Saved(hashes=hashes).encode())
         except OSError as error:
             raise UserError(f"Cannot write {self._path}: {brief(error)}. Free some space, and try again.") from error

@@ -20,7 +20,7 @@ class Tally:
 
     def add(self, group: Group) -> None:
         self.groups += 1
-        for sample in group.samples:
+        for sample in group.experience.samples:
             self.samples += 1
             self.reward += sample.reward
             self.tokens += int(sample.mask.sum())

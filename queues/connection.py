@@ -13,10 +13,10 @@ TIMEOUT = 10.0
 BLOCK_MS = 500
 FIELD = b"json"
 """The stream field that holds a message."""
-ORDER = b"order"
+INVITE_FIELD = b"order"
 """The one that holds an order, in the inbox."""
 
-Outage = (RedisError, OSError)
+OUTAGE_ERRORS = (RedisError, OSError)
 Fields = dict[bytes, bytes]
 
 
@@ -36,7 +36,7 @@ def address(url: str) -> str:
     return parts.netloc.rpartition("@")[2] or parts.path
 
 
-def reach(url: str) -> Redis:
+def connect_checked(url: str) -> Redis:
     """A client of a server that answers and can carry a run."""
     client = connect(url)
     where = f"Redis at {address(url)}"
@@ -46,7 +46,7 @@ def reach(url: str) -> Redis:
         raise UserError(
             f"{where} refused the password. Put the right one in the URL: redis://:PASSWORD@HOST."
         ) from None
-    except Outage as error:
+    except OUTAGE_ERRORS as error:
         raise UserError(f"Cannot reach {where}: {brief(error)}. Check that it is running, and the URL.") from error
     try:
         info: Any = client.info()
@@ -59,7 +59,7 @@ def reach(url: str) -> Redis:
     return client
 
 
-def read(client: Redis, cursors: dict[str, bytes], count: int | None = None) -> Iterator[tuple[str, Fields]]:
+def read_streams(client: Redis, cursors: dict[str, bytes], count: int | None = None) -> Iterator[tuple[str, Fields]]:
     """The entries after each stream's cursor, all as of one moment. Moves the cursors."""
     streams: Any = cursors
     reply: Any = client.xread(streams, count=count, block=BLOCK_MS)
@@ -70,7 +70,7 @@ def read(client: Redis, cursors: dict[str, bytes], count: int | None = None) -> 
             yield key.decode(), fields
 
 
-def after(entry_id: bytes) -> str:
+def next_entry_id(entry_id: bytes) -> str:
     """The smallest stream id above `entry_id`."""
     time, _, sequence = entry_id.decode().partition("-")
     return f"{time}-{int(sequence or 0) + 1}"

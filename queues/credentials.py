@@ -33,7 +33,7 @@ def password_hash(password: str) -> str:
     return hashlib.sha256(password.encode()).hexdigest()
 
 
-def grant(client: Redis, run: str, credential: str, hashed: str) -> None:
+def create_user(client: Redis, run: str, credential: str, hashed: str) -> None:
     keys = Keys(run)
     jobs, records, receipts = (keys.of(credential, f"{kind}:*") for kind in ("jobs", "records", "receipts"))
     # Each bracket ties commands to keys, so no command reaches a key that only another one needs.
@@ -49,7 +49,7 @@ def grant(client: Redis, run: str, credential: str, hashed: str) -> None:
     client.execute_command("ACL SETUSER", user_name(run, credential), *rules)
 
 
-def cut_off(client: Redis, run: str, credential: str) -> None:
+def revoke_user(client: Redis, run: str, credential: str) -> None:
     """Close the credential's connections, and delete all that it wrote."""
     client.acl_deluser(user_name(run, credential))
     for key in client.scan_iter(Keys(run).of(credential, "*"), count=1000):

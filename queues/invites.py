@@ -8,7 +8,7 @@ from urllib.parse import quote
 import xxhash
 
 from russet.errors import UserError
-from russet.files import replacing
+from russet.files.atomic import atomic_write
 from russet.queues.credentials import user_name
 from russet.queues.messages import Identifier, Message
 
@@ -35,7 +35,7 @@ class Invite(Message):
         if not self.certificate:
             return url
         path = folder / f"{xxhash.xxh3_64_hexdigest(self.certificate.encode())}.pem"
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             file.write(ssl.DER_cert_to_PEM_cert(base64.b64decode(self.certificate)).encode())
         return f"{url}?ssl_check_hostname=true&ssl_ca_certs={quote(str(path.absolute()))}"
 

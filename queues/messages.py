@@ -1,30 +1,35 @@
-"""The JSON messages between a run and its workers."""
+"""The JSON messages between a run, its workers and the commands that talk to it.
+
+Nothing here depends on the workload. A workload adds its own fields in subclasses of `Spec` and `Task`: see `text.py`.
+"""
 
 from typing import Annotated, Any, Literal, Self
 
 import orjson
 import xxhash
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny, SerializerFunctionWrapHandler, model_serializer
 
 from russet.errors import brief
+from russet.queues.compatibility import FIRST_RELEASE, features_among, without_unused_features
 from russet.queues.verdicts import Verdict
 
 FORMAT = 1
 TERM_SPAN = 10**12
 """Lease and job numbers start at the term times this, so each says which term issued it."""
+INDEX_KEY = "index"
+"""The key of the search index in `Head.urls`."""
+MAX_WORKER_MESSAGE_BYTES = 1 << 19
+"""The size limit of a heartbeat, and of a record's header."""
 
 State = Literal["running", "finished", "stopped", "failed", "interrupted"]
 Identifier = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,80}$")]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Note = Annotated[str, Field(max_length=1000)]
 
+Payload = dict[str, Any]
+"""The fields that a workload adds to a task. For text: the prompt's token ids, and the length limit."""
 Reference = list[dict[int, float]]
-"""At each of the probe's last positions: the likeliest tokens, with their log-probabilities."""
-PROBED, TOP = 8, 16
-INDEX_KEY = "index"
-"""The index's name among the head's URLs."""
-LARGEST_FROM_WORKER = 1 << 19
-"""Bytes in a heartbeat or a record's header."""
+"""Some of the trainer's outputs, by index, on each of a few fixed inputs. Workers check their arithmetic against it."""
 
 
 class Unreadable(ValueError):
@@ -32,111 +37,120 @@ class Unreadable(ValueError):
 
 
 class Message(BaseModel):
-    """Unknown fields are ignored, so a later release can add some without a new format."""
+    """The base of every JSON message. Unknown fields are ignored, so a release can add some without a new format."""
 
     model_config = ConfigDict(frozen=True)
 
     format: int = FORMAT
 
     def encode(self) -> bytes:
+        """Serialise the message as JSON."""
         return orjson.dumps(self.model_dump(), option=orjson.OPT_NON_STR_KEYS)
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
+        """Parse and validate JSON. Raises Unreadable if it is damaged or has another format number."""
         try:
             fields = orjson.loads(data)
             if isinstance(fields, dict) and fields.get("format") != FORMAT:
                 raise ValueError(f"it has format {fields.get('format')!r}, and this russet reads format {FORMAT}")
             return cls.model_validate(fields)
         except ValueError as error:
-            raise Unreadable(f"cannot read a {cls.__name__.lower()}: {brief(error)}") from error
+            kind = cls.model_config.get("title") or cls.__name__.lower()
+            raise Unreadable(f"cannot read a {kind}: {brief(error)}") from error
 
 
 class Spec(Message):
-    """Everything that decides what a sample is. Workers take it from here and have no say in it."""
+    """Everything that decides what a sample is. Workers take it from here and have no say in it.
+
+    The workload's own fields are kept as extras. The digest covers the fields in order, so never reorder them.
+    """
+
+    model_config = ConfigDict(extra="allow")
 
     run: str
     model: str
     revision: str
     files: dict[str, str]
-    """The model's config and tokenizer: file name to digest."""
+    """The files that describe the model, such as its config: name to digest."""
     plane: str
     lora_rank: int = 0
     lora_alpha: float = 0.0
-    vocabulary: int
-    """Ids from here up have logits but no token. Both sides leave them out of the softmax."""
-    context: int
-    stop_ids: list[int]
-    group_size: int
-    max_new_tokens: int
-    temperature: float
-    env: dict[str, Any]
-    env_info: dict[str, Any]
-    """What the environment says of itself. A worker's copy must say the same."""
-    index_bytes: int = 0
-    """Of the environment's index, if the store has it."""
-    probe: list[int]
-    """The tokens on which a worker checks its engine against the head's reference."""
+    workload: str = "text"
 
     @property
     def digest(self) -> str:
+        """A hash of the whole spec. Heartbeats and records carry it, to prove which spec they follow."""
         return xxhash.xxh3_64_hexdigest(self.encode())
 
-    def limit(self, prompt: list[int]) -> int:
-        """Most tokens after this prompt, tool output included."""
-        return min(self.max_new_tokens, self.context - len(prompt))
+    @property
+    def features(self) -> set[str]:
+        """The names of all that this spec uses beyond release 0.1.0. A worker must have every one."""
+        fields = self.model_dump()
+        names = [f"workload={fields.pop('workload', self.workload)}", *fields]
+        for section in ("env", "env_info"):
+            names += [f"{section}.{key}" for key in fields.get(section, ())]
+        return features_among(names)
+
+    @model_serializer(mode="wrap")
+    def _leave_out_unused_features(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return without_unused_features(self, dump(self))
 
 
-class GateAddress(BaseModel):
+class ProxyAddress(BaseModel):
+    """Where invited workers reach the run's TLS proxy, and the certificate that it presents."""
+
     address: str
     certificate: str
 
 
 class Head(Message):
-    """Where a run stands for its workers: the spec, the newest weights and how to fetch them."""
+    """What a run currently tells all of its workers: the spec, the newest weights, and how to fetch them."""
 
     term: int
-    spec: Spec
+    spec: SerializeAsAny[Spec]
     state: State = "running"
     reason: str | None = None
     version: int | None = None
-    """None until the term's first anchor is uploaded."""
+    """The newest version. None until the term's first anchor is uploaded."""
     links: list[dict[str, Any]] = Field(default_factory=list)
-    """The retained anchors and deltas."""
+    """The retained anchors and deltas, each a dumped `StoredObject`."""
     base: dict[str, Any] | None = None
     """With LoRA, the anchor that the adapters go on."""
     urls: dict[str, str] = Field(default_factory=dict)
     """Where to read each object of the store that a worker may need, by key."""
     paths: dict[str, str] = Field(default_factory=dict)
-    """The same at the run's own listener, if it serves its store."""
-    gate: GateAddress | None = None
+    """The same objects' paths at the run's TLS proxy, if that serves the store."""
+    gate: ProxyAddress | None = None
     reference: Reference = Field(default_factory=list)
-    """At `version`."""
+    """The trainer's reference outputs at `version`."""
     api_key: str | None = Field(None, repr=False)
-    """For the run's task server or shared retriever."""
+    """The key of the run's task server or shared retriever."""
 
 
 class Task(BaseModel):
-    """One leased prompt."""
+    """One leased prompt, as a worker gets it. The workload's payload is kept as extra fields."""
+
+    model_config = ConfigDict(extra="allow")
 
     lease: int
-    tokens: list[int]
     prompt: dict[str, Any]
+    """The row as it was enqueued."""
     samples: int
-    max_new_tokens: int
     seed: int
     evaluation: bool = False
-    """Decode greedily, ahead of other work."""
+    """Act greedily, and ahead of other work."""
 
 
 class Job(Message):
-    """A batch of prompts for one worker process, and the leases that it should give up."""
+    """A batch of tasks for one worker process, and the leases that it should give up."""
 
     number: int
     boot: str
+    """The worker process that this is for. A restarted worker ignores its predecessor's jobs."""
     tasks: list[Task] = Field(default_factory=list)
     withdrawn: dict[int, str] = Field(default_factory=dict)
-    """Lease to reason."""
+    """The reason for each lease that is taken back."""
     refusal: str | None = None
     """Why this worker will get no more work."""
 
@@ -147,21 +161,24 @@ class Heartbeat(Message):
     term: Count
     worker: Identifier
     boot: Identifier
-    """New for each process. A worker whose boot changes has lost what it held."""
+    """A random id for each process. A worker whose boot changes has lost what it held."""
     name: Annotated[str, Field(max_length=200)]
     host: Annotated[str, Field(max_length=255)] = ""
     pid: Count = 0
     engine: Annotated[str, Field(max_length=40)] = ""
+    release: Annotated[str, Field(max_length=40)] = FIRST_RELEASE
+    features: list[Annotated[str, Field(max_length=100)]] = Field(default_factory=list, max_length=1000)
+    """What this worker supports beyond release 0.1.0. See `compatibility.py`."""
     spec: Annotated[str, Field(max_length=40)] = ""
-    """Digest of the spec that the worker has loaded."""
+    """The digest of the spec that the worker has loaded."""
     version: Count | None = None
     slots: Annotated[int, Field(ge=0, le=1 << 20)] = 0
-    """Samples that it will hold at once, decoding or next in line."""
+    """How many samples it will hold at once, in progress or prefetched."""
     last_job: Count = 0
     holding: dict[Count, Count | None] = Field(default_factory=dict, max_length=8192)
-    """Lease to the version that its decoding began with, or None before it begins."""
+    """For each lease that it holds, the version that sampling began with, or None before it begins."""
     pulse: Count = 0
-    """Grows while the decoding thread runs."""
+    """A counter that the worker's main loop raises on every turn. If it stands still, the worker has hung."""
     memory: Count | None = None
     needs_anchor: bool = False
     problem: Note | None = None
@@ -169,24 +186,32 @@ class Heartbeat(Message):
 
 
 class Receipt(Message):
+    """Tells a worker what became of one record."""
+
     lease: int | None
     prompt: int | None
     verdict: Verdict
     detail: str = ""
 
+    def readable_with(self, features: list[str]) -> "Receipt":
+        """Return this receipt for a worker with these features. A verdict that it lacks moves into the detail."""
+        if features_among([self.verdict], "verdict=") <= set(features):
+            return self
+        return self.model_copy(update={"verdict": Verdict.SUPERSEDED, "detail": f"{self.verdict}: {self.detail}"})
 
-class Chunk(Message):
-    """Part of an enqueued batch. The batch counts once its last chunk is stored."""
+
+class PromptChunk(Message):
+    """Part of an enqueued batch of prompts. The batch counts once its last chunk is stored."""
 
     batch: Identifier
     index: Count
     prompts: list[dict[str, Any]]
     sizes: list[int] | None = None
-    """On the last chunk only: the number of prompts in each."""
+    """On the last chunk only: the number of prompts in each chunk."""
 
 
-class Order(Message):
-    """Make or replace an invite, or with no hash, revoke it."""
+class InviteChange(Message):
+    """Asks the trainer to make or replace an invite or, with no password hash, to revoke it."""
 
     id: Identifier
     name: Identifier
@@ -194,5 +219,7 @@ class Order(Message):
 
 
 class Reply(Message):
+    """The trainer's answer to a `PromptChunk` or an `InviteChange`."""
+
     index: int = 0
     error: str | None = None

@@ -10,8 +10,8 @@ from redis import Redis
 from rq.worker_registration import WORKERS_BY_QUEUE_KEY
 
 from russet.queues.keys import Keys
-from russet.queues.run_port import ALIVE_TTL
 from russet.queues.summary import Summary
+from russet.queues.trainer_channel import ALIVE_TTL
 from russet.queues.verdicts import DROPS
 
 

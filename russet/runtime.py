@@ -6,13 +6,13 @@ import gc
 import platform
 
 
-def collect_less() -> None:
+def reduce_gc_overhead() -> None:
     """torch and transformers make millions of objects that live to the end, and sweeping them takes seconds."""
     gc.set_threshold(50_000, 20, 20)
     atexit.register(gc.freeze)
 
 
-def share_one_heap() -> None:
+def use_one_malloc_arena() -> None:
     """Before any thread starts. glibc gives each its own heaps, and returns them as soon as a delta's arrays go."""
     _mallopt(-8, 1)  # M_ARENA_MAX
 

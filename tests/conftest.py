@@ -27,8 +27,8 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def redis_url(tmp_path_factory):
     """The oldest Redis that russet supports. Runs that start their own get a current one."""
-    from russet.programs import install
-    from russet.redis_server import RedisServer, choose_url
+    from russet.host.programs import install
+    from russet.host.redis_server import RedisServer, choose_url
 
     url, program = choose_url(None), install("redis-server", "=7.0", "redis-server")
     server = RedisServer(url, tmp_path_factory.mktemp("redis") / "log", str(program))

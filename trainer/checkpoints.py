@@ -11,7 +11,7 @@ import xxhash
 from pydantic import Field
 
 from russet.errors import UserError, brief
-from russet.files import replacing, sync
+from russet.files.atomic import atomic_write, fsync_path
 from russet.queues.messages import Message, Unreadable
 from russet.queues.summary import Score
 
@@ -78,9 +78,9 @@ class Checkpoints:
                 if isinstance(written, str):
                     raise OSError(written)
                 shards |= written
-            with replacing(folder / MANIFEST) as file:
+            with atomic_write(folder / MANIFEST) as file:
                 file.write((manifest := manifest.model_copy(update={"shards": shards})).encode())
-            sync(self._root)
+            fsync_path(self._root)
         except OSError as error:
             shutil.rmtree(folder, ignore_errors=True)
             raise CheckpointFailed(
@@ -103,7 +103,7 @@ def write_shards(folder: Path, tensors: Mapping[str, "Tensor"], rank: int = 0) -
     try:
         for index, shard in enumerate(_shards(tensors)):
             save_file(shard, path := folder / f"shard-{rank:03d}-{index:04d}.safetensors")
-            sync(path)
+            fsync_path(path)
             digests[path.name] = shard_digest(path)
     except (OSError, safetensors.SafetensorError) as error:
         return brief(error)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from russet.files import Journal
+from russet.files.journal import Journal
 from russet.queues.records import Group
 from russet.queues.summary import StepMetrics
 
@@ -32,7 +32,7 @@ class History:
 
     def _record_group(self, step: int, group: Group, held_out: bool) -> None:
         """Its best sample, and its worst."""
-        ranked = sorted(group.samples, key=lambda sample: -sample.reward)
+        ranked = sorted(group.experience.samples, key=lambda sample: -sample.reward)
         for sample in ranked[:1] + ranked[1:][-1:]:
             self._samples.append(
                 {

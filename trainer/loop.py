@@ -6,19 +6,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
-from russet.models.cores import cores
+from russet.models.cpu.cores import cores
 from russet.models.devices import one_thread_only
 from russet.queues.batches import Batch, Ending
 from russet.queues.messages import Reference
 from russet.queues.records import Group
 from russet.queues.summary import Score, StepMetrics
 from russet.queues.verdicts import Rejected, Verdict
-from russet.trainer.audit import Auditor
 from russet.trainer.checkpoints import Checkpoint, CheckpointFailed, Checkpoints, Manifest
 from russet.trainer.config import EvalSection, TrainSection
 from russet.trainer.history import History
-from russet.trainer.learner import DoesNotFit, Gradient, Learner, Update
 from russet.trainer.schedules import learning_rate
+from russet.trainer.text.audit import Auditor
+from russet.trainer.text.policy import DoesNotFit, Gradient, Policy, Update
 from russet.weights.publisher import Publisher
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class Groups(Protocol):
 
 @dataclass
 class Trainer:
-    learner: Learner
+    learner: Policy
     auditor: Auditor
     groups: Groups
     publisher: Publisher
@@ -131,7 +131,10 @@ class Trainer:
                 raise
             log.warning("%s", error)
             longest = max(
-                batch.groups, key=lambda each: len(each.prompt_tokens) + max(len(s.tokens) for s in each.samples)
+                batch.groups,
+                key=lambda each: (
+                    len(each.experience.prompt_tokens) + max(len(s.tokens) for s in each.experience.samples)
+                ),
             )
             self.groups.discard(batch, Rejected(Verdict.TOO_LONG, "it does not fit in the trainer's memory"), longest)
             self._discarded = discarded
@@ -189,7 +192,7 @@ class Trainer:
             score = Score(
                 step=self.step,
                 version=self.publisher.version,
-                score=sum(group.samples[0].reward for group in groups) / len(groups),
+                score=sum(group.experience.samples[0].reward for group in groups) / len(groups),
                 prompts=len(groups),
                 partial=len(groups) < self.groups.held_out,
             )

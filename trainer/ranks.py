@@ -33,7 +33,7 @@ class Ranks:
         each = -(-total // self.size)
         return slice(min(total, self.rank * each), min(total, (self.rank + 1) * each))
 
-    def summed(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             distributed.all_reduce(tensor := tensor.to(self.device))
         return tensor
@@ -49,10 +49,10 @@ class Ranks:
         distributed.all_gather(shares, padded.view(torch.uint8))
         return torch.cat(shares).view(share.dtype)[:total]
 
-    def everyones(self, value: Any) -> list[Any]:
-        return [self.said(value, speaker) for speaker in range(self.size)]
+    def all_gather_object(self, value: Any) -> list[Any]:
+        return [self.broadcast(value, speaker) for speaker in range(self.size)]
 
-    def said(self, value: Any, speaker: int = 0) -> Any:
+    def broadcast(self, value: Any, speaker: int = 0) -> Any:
         """The speaker's value, by way of JSON. torch's own calls for objects would pickle it."""
         if self.size == 1:
             return value
@@ -64,19 +64,19 @@ class Ranks:
 
     def follow(self, build: Callable[[Any], object]) -> None:
         """The life of any rank but 0. Its first order is what to build, and each later one a method to call."""
-        if (setup := self.said(None)) is None:
+        if (setup := self.broadcast(None)) is None:
             return
         # torchrun passes a signal to every rank, and rank 0 needs them all for its last checkpoint.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
         built = build(setup)
         methods = functools.cache(lambda name: validate_call(getattr(type(built), name).__wrapped__))
-        while order := self.said(None):
+        while order := self.broadcast(None):
             methods(order[0])(built, *order[1])
 
 
 @contextmanager
-def joining() -> Iterator[Ranks]:
+def process_group() -> Iterator[Ranks]:
     """Under torchrun."""
     rank, size, device = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), best_device()
     if device.type == "cuda":
@@ -90,7 +90,7 @@ def joining() -> Iterator[Ranks]:
     finally:
         if rank == 0 and not ranks.broken:
             with suppress(RuntimeError):
-                ranks.said(None)
+                ranks.broadcast(None)
     if not ranks.broken:
         distributed.destroy_process_group()
 
@@ -104,7 +104,7 @@ Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 
 
-def together(
+def collective(
     method: Callable[Concatenate[Owner, Arguments], Returned],
 ) -> Callable[Concatenate[Owner, Arguments], Returned]:
     """A method that every rank runs when rank 0 calls it. Its arguments are positional, and it calls no other."""
@@ -117,7 +117,7 @@ def together(
         if ranks.device.type == "cuda" and ranks.device.index is not None:
             torch.cuda.set_device(ranks.device)  # Each thread has its own, and the publisher's calls here too.
         ranks.broken = ranks.size > 1
-        ranks.said([method.__name__, arguments])
+        ranks.broadcast([method.__name__, arguments])
         returned = method(self, *arguments, **keywords)
         ranks.broken = False
         return returned

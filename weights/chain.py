@@ -13,7 +13,7 @@ _KEY = re.compile(rf"{PREFIX}(\d+)-([0-9a-f]{{32}})(?:-from-([0-9a-f]{{32}}))?\.
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 
 
-class Link(BaseModel):
+class StoredObject(BaseModel):
     """One stored object. Its key says all but its size, so a listing of the store gives the chain."""
 
     model_config = ConfigDict(frozen=True)
@@ -33,7 +33,7 @@ class Link(BaseModel):
         return f"{PREFIX}{self.version:08d}-{self.digest}{f'-from-{self.base}' if self.base else ''}.safetensors"
 
 
-class Base(Link):
+class BaseWeights(StoredObject):
     """The starting model, stored once as an anchor. With LoRA, versions hold only the adapters that go on it."""
 
     version: int = 0
@@ -43,9 +43,9 @@ class Base(Link):
         return f"{BASE_PREFIX}{self.digest}.safetensors"
 
 
-def base_from_listing(sizes: dict[str, int]) -> Base | None:
+def base_from_listing(sizes: dict[str, int]) -> BaseWeights | None:
     matches = ((re.fullmatch(rf"{BASE_PREFIX}([0-9a-f]{{32}})\.safetensors", key), size) for key, size in sizes.items())
-    return next((Base(digest=found[1], bytes=size) for found, size in matches if found), None)
+    return next((BaseWeights(digest=found[1], bytes=size) for found, size in matches if found), None)
 
 
 def model_key(name: str) -> str:
@@ -53,20 +53,23 @@ def model_key(name: str) -> str:
     return f"model/{name}"
 
 
-def in_order(links: Iterable[Link]) -> list[Link]:
+def in_order(links: Iterable[StoredObject]) -> list[StoredObject]:
     return sorted(set(links), key=lambda link: (link.version, link.kind))
 
 
-def from_listing(sizes: dict[str, int]) -> list[Link]:
+def from_listing(sizes: dict[str, int]) -> list[StoredObject]:
     matches = ((_KEY.fullmatch(key), size) for key, size in sizes.items())
-    return in_order(Link(version=int(m[1]), digest=m[2], base=m[3], bytes=size) for m, size in matches if m)
+    return in_order(StoredObject(version=int(m[1]), digest=m[2], base=m[3], bytes=size) for m, size in matches if m)
 
 
 def route(
-    links: Sequence[Link], held: str | None, version: int, cached: Callable[[Link], bool] = lambda _: False
-) -> list[Link] | None:
+    links: Sequence[StoredObject],
+    held: str | None,
+    version: int,
+    cached: Callable[[StoredObject], bool] = lambda _: False,
+) -> list[StoredObject] | None:
     """The fewest bytes that take weights with digest `held` to `version`; None if nothing does."""
-    best: dict[str | None, tuple[int, list[Link]]] = {None: (0, []), held: (0, [])}
+    best: dict[str | None, tuple[int, list[StoredObject]]] = {None: (0, []), held: (0, [])}
     target = None
     for link in in_order(links):
         if link.version == version:
@@ -79,14 +82,14 @@ def route(
     return best[target][1] if target and target in best else None
 
 
-def anchor_due(links: Sequence[Link], every: int) -> bool:
+def anchor_due(links: Sequence[StoredObject], every: int) -> bool:
     """Whether a new worker's route has grown long or heavy enough to be worth another anchor."""
     anchor = max((link for link in links if link.kind == "anchor"), key=lambda link: link.version)
     since = [link.bytes for link in links if link.version > anchor.version]
     return max(link.version for link in links) - anchor.version >= every or sum(since) > anchor.bytes
 
 
-def obsolete(links: Sequence[Link], keep_anchors: int) -> list[Link]:
+def obsolete(links: Sequence[StoredObject], keep_anchors: int) -> list[StoredObject]:
     """What comes before the oldest anchor that is kept."""
     kept = sorted(link.version for link in links if link.kind == "anchor")[-keep_anchors:]
     return [link for link in links if kept and link.version < kept[0]]

@@ -9,19 +9,19 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from russet.files import replacing
+from russet.files.atomic import atomic_write
 from russet.weights.anchors import write_anchor, write_tensors
 from russet.weights.planes import (
     GROUP,
     INT8,
     Bits,
-    Form,
+    WeightFormat,
+    bf16_to_float32,
     digest_of,
+    float32_to_bf16,
     is_adapter,
     model_names,
-    narrowed,
     values_of,
-    widened,
 )
 
 Kind = Literal["model", "bf16", "int8", "adapter"]
@@ -29,14 +29,14 @@ MLX_NAMES, STACKED = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}, "s
 """What mlx-lm calls LFM2-MoE's matrices, and a layer's experts."""
 
 
-def write_model(folder: Path, tensors: Mapping[str, Bits], form: Form, kind: Kind = "model") -> None:
+def write_model(folder: Path, tensors: Mapping[str, Bits], form: WeightFormat, kind: Kind = "model") -> None:
     """Add the weights to a folder that has the config. `tensors` has any base's too.
 
     A `model` has exactly the published values, which takes float32 once they are dequantised or merged.
     """
     config = orjson.loads((folder / "config.json").read_bytes())
     shapes = {name: tensors[name].shape for name in model_names(tensors)}
-    with replacing(folder / "model.safetensors") as file:
+    with atomic_write(folder / "model.safetensors") as file:
         if kind == "int8":
             stacks = _as_mlx_lm_stacks(tensors) if config["model_type"] == "lfm2_moe" else {n: [n] for n in tensors}
             shapes = {name: (len(each),) * (STACKED in name) + tensors[each[0]].shape for name, each in stacks.items()}
@@ -46,15 +46,15 @@ def write_model(folder: Path, tensors: Mapping[str, Bits], form: Form, kind: Kin
             write_anchor(file, shapes, (tensors[name] for name in shapes), digest_of(tensors))
         else:
             values, wide = (_merged(tensors, name, form) for name in shapes), kind == "model"
-            write_tensors(file, shapes, values if wide else map(narrowed, values), {}, wide)
+            write_tensors(file, shapes, values if wide else map(float32_to_bf16, values), {}, wide)
             config |= {"dtype": "float32"} if wide else {}
     _write_json(folder / "config.json", config)
 
 
-def write_adapter(folder: Path, tensors: Mapping[str, Bits], form: Form, model: str, revision: str) -> None:
+def write_adapter(folder: Path, tensors: Mapping[str, Bits], form: WeightFormat, model: str, revision: str) -> None:
     """As peft saves one."""
     adapters = {f"base_model.model.{name}": bits for name, bits in tensors.items() if is_adapter(name)}
-    with replacing(folder / "adapter_model.safetensors") as file:
+    with atomic_write(folder / "adapter_model.safetensors") as file:
         write_tensors(file, {name: bits.shape for name, bits in adapters.items()}, adapters.values(), {})
     config = {
         "peft_type": "LORA",
@@ -77,11 +77,11 @@ def _as_mlx_lm_stacks(names: Iterable[str]) -> dict[str, list[str]]:
     return stacks
 
 
-def _merged(tensors: Mapping[str, Bits], name: str, form: Form) -> NDArray[np.float32]:
+def _merged(tensors: Mapping[str, Bits], name: str, form: WeightFormat) -> NDArray[np.float32]:
     values = values_of(tensors, name)
     down, up = (f"{name.removesuffix('.weight')}.lora_{side}.weight" for side in "AB")
     if down in tensors:
-        values += np.float32(form.lora_scale) * widened(tensors[up]) @ widened(tensors[down])
+        values += np.float32(form.lora_scale) * bf16_to_float32(tensors[up]) @ bf16_to_float32(tensors[down])
     return values
 
 

@@ -19,7 +19,7 @@ from russet.weights.stores import Store, StoreError
 log = logging.getLogger(__name__)
 
 PREFIX = "terms/"
-TAKEN = "a later trainer has taken over this run"
+TAKEN_OVER = "a later trainer has taken over this run"
 
 
 class _Claim(BaseModel):
@@ -30,7 +30,7 @@ class _Claim(BaseModel):
     released: bool = False
 
 
-class Owned:
+class ClaimedStore:
     """A store that refuses to be changed once this trainer's claim has been passed."""
 
     def __init__(self, store: Store, holder: str) -> None:
@@ -106,7 +106,7 @@ class Owned:
             if self._latest() > self._key:
                 self._sure_until = 0.0
                 self._on_lost()
-                raise StoreError(f"{TAKEN.capitalize()}.")
+                raise StoreError(f"{TAKEN_OVER.capitalize()}.")
             self._sure_until = began + 2 * self._claim.seconds / 3
 
     def _latest(self) -> str:

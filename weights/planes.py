@@ -25,7 +25,7 @@ PARTS = (".weight", ".scales", ".biases")
 
 
 @dataclass(frozen=True)
-class Form:
+class WeightFormat:
     """What an engine must hold, beyond the model's config."""
 
     plane: str = BF16
@@ -70,37 +70,41 @@ def is_adapter(name: str) -> bool:
     return ".lora_" in name
 
 
-def parts(name: str) -> list[str]:
+def quantised_part_names(name: str) -> list[str]:
     """The names of a quantised matrix's codes, scales and biases, given any one."""
     return [name.rpartition(".")[0] + part for part in PARTS]
 
 
 def is_codes(name: str, names: Collection[str]) -> bool:
-    return name.endswith(PARTS[0]) and parts(name)[1] in names
+    return name.endswith(PARTS[0]) and quantised_part_names(name)[1] in names
 
 
 def plane_of(names: Iterable[str]) -> str:
     return INT8 if any(name.endswith(PARTS[1]) for name in names) else BF16
 
 
-def widened(bits: Bits) -> NDArray[np.float32]:
+def bf16_to_float32(bits: Bits) -> NDArray[np.float32]:
     return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
-def narrowed(values: NDArray[np.float32]) -> Bits:
+def float32_to_bf16(values: NDArray[np.float32]) -> Bits:
     """To the nearest bfloat16, and to the even one of two."""
     bits = values.view(np.uint32)
     return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)
 
 
 def dequantised(codes: Bits, scales: Bits, biases: Bits) -> NDArray[np.float32]:
-    values = codes.reshape(-1, GROUP) * widened(scales).reshape(-1, 1)
-    values += widened(biases).reshape(-1, 1)
+    values = codes.reshape(-1, GROUP) * bf16_to_float32(scales).reshape(-1, 1)
+    values += bf16_to_float32(biases).reshape(-1, 1)
     return values.reshape(codes.shape)
 
 
 def values_of(tensors: Mapping[str, Bits], name: str) -> NDArray[np.float32]:
-    return dequantised(*(tensors[part] for part in parts(name))) if is_codes(name, tensors) else widened(tensors[name])
+    return (
+        dequantised(*(tensors[part] for part in quantised_part_names(name)))
+        if is_codes(name, tensors)
+        else bf16_to_float32(tensors[name])
+    )
 
 
 def model_names(tensors: Collection[str]) -> list[str]:

@@ -17,12 +17,12 @@ from typing import IO
 from russet.errors import brief
 from russet.weights import chain
 from russet.weights.anchors import write_anchor
-from russet.weights.chain import Link
+from russet.weights.chain import StoredObject
 from russet.weights.config import WeightsSection
 from russet.weights.deltas import DeltaWriter
 from russet.weights.planes import Bits, Digest, Source, digest_of, plane_of
 from russet.weights.stores import Store, StoreError
-from russet.weights.threads import shared_out
+from russet.weights.threads import split_across_threads
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Publisher:
         config: WeightsSection,
         scratch: Path,
         patience: float,
-        announce: Callable[[int, list[Link]], None],
+        announce: Callable[[int, list[StoredObject]], None],
         fail: Callable[[str], None],
         above: int = -1,
     ) -> None:
@@ -93,7 +93,9 @@ class Publisher:
 
     def _encode(self, source: Source, version: int) -> None:
         if not self._tensors:
-            self._tensors = dict(sorted(itertools.chain(*shared_out(source(), list)), key=lambda each: each[0]))
+            self._tensors = dict(
+                sorted(itertools.chain(*split_across_threads(source(), list)), key=lambda each: each[0])
+            )
             self._encoded, self._digest = version, digest_of(self._tensors)
             self._submit(self._uploader, self._upload, *self._spool_anchor())
             return
@@ -108,10 +110,10 @@ class Publisher:
                 self._tensors[name] = bits
             return writer
 
-        first, *others = shared_out(source(), code)
+        first, *others = split_across_threads(source(), code)
         self._encoded, self._digest = version, digest.hex()
         delta = first.finish(base, self._digest, plane_of(self._tensors), others)
-        link = Link(version=version, digest=self._digest, base=base, bytes=len(delta))
+        link = StoredObject(version=version, digest=self._digest, base=base, bytes=len(delta))
         self._submit(self._uploader, self._upload, link, io.BytesIO(delta))
         with self._lock:
             due = self._head is not None and chain.anchor_due([*self._links, link], self._config.anchor_every)
@@ -132,14 +134,14 @@ class Publisher:
 
         self._submit(self._anchorer, upload)
 
-    def _spool_anchor(self) -> tuple[Link, IO[bytes]]:
+    def _spool_anchor(self) -> tuple[StoredObject, IO[bytes]]:
         file = tempfile.TemporaryFile(dir=self._scratch)  # noqa: SIM115 (the upload closes it)
         shapes = {name: bits.shape for name, bits in self._tensors.items()}
         write_anchor(file, shapes, self._tensors.values(), self._digest)
         file.flush()
-        return Link(version=self._encoded, digest=self._digest, bytes=file.tell()), file
+        return StoredObject(version=self._encoded, digest=self._digest, bytes=file.tell()), file
 
-    def _upload(self, link: Link, source: IO[bytes]) -> None:
+    def _upload(self, link: StoredObject, source: IO[bytes]) -> None:
         with source:
             self._put(link.key, source)
         # Upload before moving the head: a worker may ask for the object at once.

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from russet.errors import UserError
-from russet.files import replacing
+from russet.files.atomic import atomic_write
 from russet.weights import chain
 from russet.weights.anchors import open_anchor, write_anchor
-from russet.weights.chain import Link
+from russet.weights.chain import StoredObject
 from russet.weights.deltas import Delta
 from russet.weights.downloads import download
 from russet.weights.planes import Bits, Digest, Mismatch
 
 
-def rebuild(links: Sequence[Link], version: int, url: Callable[[str], str], path: Path) -> None:
+def rebuild(links: Sequence[StoredObject], version: int, url: Callable[[str], str], path: Path) -> None:
     steps = chain.route(links, None, version)
     if steps is None:
         kept = sorted({link.version for link in links})
@@ -37,7 +37,7 @@ def rebuild(links: Sequence[Link], version: int, url: Callable[[str], str], path
                 digest.add(name, shape, bits)
                 yield bits
 
-        with replacing(path) as out:
+        with atomic_write(path) as out:
             write_anchor(out, shapes, updated(), steps[-1].digest)
             if digest.hex() != steps[-1].digest:
                 raise Mismatch("the rebuilt weights do not match their digest")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Protocol
 
 from russet.errors import UserError, brief
-from russet.files import replacing
+from russet.files.atomic import atomic_write
 
 R2_VARIABLES = ("R2_ACCOUNT_ID", "R2_ACCESS_KEY_ID", "R2_SECRET_ACCESS_KEY", "R2_BUCKET")
 
@@ -43,7 +43,7 @@ class FolderStore:
     def put(self, key: str, source: IO[bytes]) -> None:
         with self._explained("write"):
             (self.root / key).parent.mkdir(parents=True, exist_ok=True)
-            with replacing(self.root / key) as file:
+            with atomic_write(self.root / key) as file:
                 shutil.copyfileobj(source, file, 1 << 22)
 
     def get(self, key: str) -> bytes:
@@ -97,7 +97,7 @@ def open_store(location: str, run: str, environ: Mapping[str, str] = os.environ)
     return (open_r2 if scheme == "r2" else open_s3)(bucket, f"{prefix.strip('/')}/{run}/".lstrip("/"), environ)
 
 
-def probe(store: Store) -> None:
+def check_writable(store: Store) -> None:
     """Prove that the store can be written, listed and cleared."""
     store.put("probe/probe", io.BytesIO(b"russet"))
     store.sizes("probe/")

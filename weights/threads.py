@@ -13,11 +13,11 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def cores() -> int:
+def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def shared_out(items: Iterable[Item], work: Callable[[Iterator[Item]], Result]) -> list[Result]:
+def split_across_threads(items: Iterable[Item], work: Callable[[Iterator[Item]], Result]) -> list[Result]:
     """Each thread calls `work` once, with the items that it gets to first. They are made one at a time, in order."""
     source, lock, failed = iter(items), threading.Lock(), threading.Event()
 
@@ -37,5 +37,5 @@ def shared_out(items: Iterable[Item], work: Callable[[Iterator[Item]], Result]) 
             failed.set()
             raise
 
-    with ThreadPoolExecutor(count := min(MOST, cores()), "weights") as pool:
+    with ThreadPoolExecutor(count := min(MOST, usable_cores()), "weights") as pool:
         return list(pool.map(run, range(count)))

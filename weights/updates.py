@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from russet.weights.anchors import open_anchor
 from russet.weights.deltas import Delta
 from russet.weights.planes import Bits, Digest, Mismatch, Shapes, digest_of
-from russet.weights.threads import shared_out
+from russet.weights.threads import split_across_threads
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def stage_deltas(deltas: Sequence[Delta], shapes: Shapes, read: Callable[[str], 
                 positions = np.concatenate(sparse)
                 patches.append(Patch(name, positions, new[positions]))
 
-    shared_out(enumerate(sorted(shapes)), stage)
+    split_across_threads(enumerate(sorted(shapes)), stage)
     if found.hex() != digest:
         raise Mismatch("the weights after the delta do not match its digest")
     return patches

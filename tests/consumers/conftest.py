@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from russet.consumers.engines.choice import load_engine
+from russet.consumers.text.engines.choice import load_engine
 from russet.models.network import Network
-from russet.models.source import describe
-from russet.weights.planes import Form
+from russet.models.source import write_description
+from russet.weights.planes import WeightFormat
 from russet.weights.updates import Patch
 
 
@@ -14,8 +14,8 @@ def load(request, tmp_path_factory):
 
     def loaded(folder, vocabulary=13, dtype="float32"):
         described = tmp_path_factory.mktemp("described")
-        describe(folder, described)
-        engine = load_engine(request.param, described, vocabulary, Form(), dtype)
+        write_description(folder, described)
+        engine = load_engine(request.param, described, vocabulary, WeightFormat(), dtype)
         network = Network.pretrained(folder, vocabulary, torch.device("cpu"))
         assert engine.shapes == {name: bits.shape for name, bits in network.plane()}
         for name, bits in network.plane():

@@ -8,15 +8,16 @@ import numpy as np
 import pytest
 import torch
 
-from russet.consumers.engines import mlx_engine, torch_sums
-from russet.consumers.engines.mlx_engine import _sample
-from russet.consumers.engines.protocol import Dice
-from russet.consumers.rollouts import Rollouts
+from russet.consumers.text.engines import mlx_engine
+from russet.consumers.text.engines.mlx_engine import _sample
+from russet.consumers.text.engines.protocol import SamplingParams
+from russet.consumers.text.rollouts import Rollouts
 from russet.environments.protocol import Grade
-from russet.environments.referee import Result
+from russet.environments.token_env import Result
+from russet.models.cpu import attention
 from russet.models.scoring import Continuation, score
 from russet.models.source import ARCHITECTURES
-from russet.queues.messages import Task
+from russet.queues.text import TextTask
 from russet.weights.anchors import write_anchor
 from russet.weights.deltas import Delta, DeltaWriter
 from russet.weights.planes import digest_of
@@ -27,7 +28,7 @@ SHORT, LONG = [1, 9, 3], [1, 4, 5, 6, 7, 8, 9, 10, 11, 12, 3, 4]
 
 
 def task(lease, tokens=SHORT, samples=4, length=8, **fields):
-    return Task(lease=lease, tokens=tokens, prompt={}, samples=samples, max_new_tokens=length, seed=lease, **fields)
+    return TextTask(lease=lease, tokens=tokens, prompt={}, samples=samples, max_new_tokens=length, seed=lease, **fields)
 
 
 def advance(rollouts, version):
@@ -84,7 +85,10 @@ def test_a_template_is_computed_once_for_prompts_that_come_one_by_one(load, tiny
 
 def test_copies_are_computed_once_until_they_differ(load, tiny):
     engine, _ = load(tiny("lfm2"))
-    dice, told = Dice(np.ones(4, np.float32), np.full(4, 0.5, np.float32)), [[5, 6, 7], [5, 6, 8], [5, 9, 7], [5, 6, 7]]
+    dice, told = (
+        SamplingParams(np.ones(4, np.float32), np.full(4, 0.5, np.float32)),
+        [[5, 6, 7], [5, 6, 8], [5, 9, 7], [5, 6, 7]],
+    )
     engine.admit([SHORT], [4], dice)
     for tokens, lines in zip(zip(*told, strict=True), [1, 2, 3], strict=True):
         draw = engine.step(tokens, dice)
@@ -112,10 +116,10 @@ def test_mlx_decodes_with_the_layers_that_metal_uses_as_with_its_cpu_step(load, 
 def test_torch_decodes_with_the_attention_that_gpus_use_as_with_its_sums(load, tiny, monkeypatch, architecture):
     engine, _ = load(tiny(architecture))
     tasks = [task(lease, [SHORT, LONG][lease % 2], length=4 + 15 * lease) for lease in range(4)]
-    monkeypatch.setattr(torch_sums, "suits", lambda _: True)
+    monkeypatch.setattr(attention, "suits", lambda _: True)
     fast = decode(engine, tasks, rows=10, stop_ids=())
-    monkeypatch.setattr(torch_sums, "suits", lambda _: False)
-    monkeypatch.delattr(torch_sums, "Sums")
+    monkeypatch.setattr(attention, "suits", lambda _: False)
+    monkeypatch.delattr(attention, "Sums")
     for lease, rows in decode(engine, tasks, rows=10, stop_ids=()).items():
         for plain, row in zip(rows, fast[lease], strict=True):
             assert plain.tokens == row.tokens
@@ -125,7 +129,7 @@ def test_torch_decodes_with_the_attention_that_gpus_use_as_with_its_sums(load, t
 def test_mlx_samples_on_a_gpu_as_it_does_on_the_cpu():
     rng, lines = np.random.default_rng(0), [0, 0, 2, 1, 2]
     logits = rng.normal(0, 3, (3, 50)).astype(np.float32)
-    dice = Dice(np.array([0.6, 0.6, 1, 0, 1], np.float32), rng.random(5, np.float32))
+    dice = SamplingParams(np.array([0.6, 0.6, 1, 0, 1], np.float32), rng.random(5, np.float32))
     for ours, theirs in zip(_sample(mx, mx.array(logits), dice, lines), _sample(np, logits, dice, lines), strict=True):
         np.testing.assert_allclose(ours.tolist(), theirs, atol=1e-5)
 
@@ -148,7 +152,7 @@ def test_rope_settings_saved_by_transformers_5_hold_over_512_tokens(load, tiny, 
 
 def test_tokens_are_drawn_as_often_as_their_reported_probabilities(load, tiny):
     uniforms = np.linspace(0, 1, 500, endpoint=False, dtype=np.float32)
-    draw = load(tiny("llama"))[0].admit([SHORT], [500], Dice(np.full(500, 0.6, np.float32), uniforms))
+    draw = load(tiny("llama"))[0].admit([SHORT], [500], SamplingParams(np.full(500, 0.6, np.float32), uniforms))
     reported = dict(zip(draw.tokens, np.exp(draw.logprobs), strict=True))
     assert len(reported) == 13
     for token, probability in reported.items():
@@ -216,7 +220,9 @@ def test_a_delta_lands_between_steps_and_leaves_no_stale_prefix(load, tiny, tmp_
 
 def test_bfloat16_logits_get_a_float32_softmax(load, tiny):
     engine, _ = load(tiny("llama"), dtype="bfloat16")
-    draw = engine.admit([SHORT], [200], Dice(np.ones(200, np.float32), np.linspace(0, 0.999, 200, dtype=np.float32)))
+    draw = engine.admit(
+        [SHORT], [200], SamplingParams(np.ones(200, np.float32), np.linspace(0, 0.999, 200, dtype=np.float32))
+    )
     reported = dict(zip(draw.tokens, draw.logprobs, strict=True))
     assert len(reported) == 13
     assert np.exp(list(reported.values())).sum() == pytest.approx(1, abs=1e-5)

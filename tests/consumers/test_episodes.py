@@ -6,19 +6,18 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from russet.consumers.episodes import Episodes, make_record
-from russet.consumers.rollouts import Rollouts
+from russet.consumers.text.episodes import Episodes, make_record
+from russet.consumers.text.rollouts import Rollouts
+from russet.environments.builtin.search import Search
 from russet.environments.chat import Tokenizer
 from russet.environments.config import EnvSection
-from russet.environments.referee import Bounds, Referee
-from russet.environments.remote import RemoteRetriever
-from russet.environments.search import Search
-from russet.queues.messages import Task
-from russet.queues.records import unpack
-from russet.redis_server import free_port
-from russet.trainer.audit import Auditor
+from russet.environments.hosting.client import RemoteRetriever
+from russet.environments.token_env import TokenEnv, TokenLimits
+from russet.host.redis_server import free_port
+from russet.queues.text import TextTask, unpack_samples
 from russet.trainer.config import TrainSection
-from russet.trainer.learner import Learner
+from russet.trainer.text.audit import Auditor
+from russet.trainer.text.policy import Policy
 from tests.support.messages import SPEC, group
 from tests.support.tasks import searching_model, small_index
 from tests.support.tiny import reference_logprobs
@@ -32,12 +31,15 @@ def start(load, tmp_path):
         folder = searching_model(tmp_path / "model", architecture)
         engine, network = load(folder, vocabulary=20)
         search = Search(EnvSection(name="search", shaping=0.5), retriever)
-        referee = Referee(search, Tokenizer(folder), Bounds(20, 2048, {2}))
-        rollouts, opening = Rollouts(engine, referee.ends_turn, 1.0, 16, multi_turn=True), referee.opening(ROW)
-        rollouts.add(
-            Task(lease=n, tokens=opening, prompt=ROW, samples=8, max_new_tokens=90, seed=n) for n in range(tasks)
+        token_env = TokenEnv(search, Tokenizer(folder), TokenLimits(20, 2048, {2}))
+        rollouts, opening = (
+            Rollouts(engine, token_env.ends_turn, 1.0, 16, multi_turn=True),
+            token_env.prompt_tokens(ROW),
         )
-        return rollouts, referee, network
+        rollouts.add(
+            TextTask(lease=n, tokens=opening, prompt=ROW, samples=8, max_new_tokens=90, seed=n) for n in range(tasks)
+        )
+        return rollouts, token_env, network
 
     return started
 
@@ -51,15 +53,15 @@ def finish(rollouts, episodes):
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])
 def test_tokens_masks_and_log_probabilities_are_exact_across_turns(start, tmp_path, architecture):
-    rollouts, referee, network = start(architecture, small_index(tmp_path / "index"), tasks=8)
-    with closing(Episodes(rollouts, referee)) as episodes:
+    rollouts, token_env, network = start(architecture, small_index(tmp_path / "index"), tasks=8)
+    with closing(Episodes(rollouts, token_env)) as episodes:
         done = finish(rollouts, episodes)
     spec = SPEC.model_copy(update={"context": 2048, "max_new_tokens": 90})
-    auditor = Auditor(Learner(network, TrainSection(), 1.0, 4), spec, referee)
+    auditor = Auditor(Policy(network, TrainSection(), 1.0, 4), spec, token_env)
     auditor.after_update(0)
     turns = []
     for rollout in done:
-        samples = unpack(*make_record(rollout, "spec"))
+        samples = unpack_samples(*make_record(rollout, "spec"))
         assert auditor.check(group(samples, rollout.task.tokens, ROW))
         for sample in (each for each in samples if not each.mask.all()):
             whole = reference_logprobs(tmp_path / "model", rollout.task.tokens, sample.tokens.tolist())
@@ -76,8 +78,8 @@ def test_the_others_keep_decoding_while_one_sample_waits_for_its_tool(start):
             assert not self.first.acquire(blocking=False) or self.released.wait(100)
             return []
 
-    rollouts, referee, _ = start("llama", SlowOnce(), tasks=6)
-    with closing(Episodes(rollouts, referee)) as episodes:
+    rollouts, token_env, _ = start("llama", SlowOnce(), tasks=6)
+    with closing(Episodes(rollouts, token_env)) as episodes:
         done = []
         while len(done) < 5:
             done += episodes.advance(0)
@@ -88,7 +90,7 @@ def test_the_others_keep_decoding_while_one_sample_waits_for_its_tool(start):
 
 def test_a_retriever_that_is_down_is_an_outage_and_never_a_reward(start):
     config = EnvSection(name="search", retriever_url=f"http://127.0.0.1:{free_port()}")
-    rollouts, referee, _ = start("llama", RemoteRetriever(config, None, "0" * 32), tasks=3)
-    with closing(Episodes(rollouts, referee)) as episodes:
+    rollouts, token_env, _ = start("llama", RemoteRetriever(config, None, "0" * 32), tasks=3)
+    with closing(Episodes(rollouts, token_env)) as episodes:
         failed = [make_record(each, "spec")[0] for each in finish(rollouts, episodes) if each.error]
     assert {(record.failure, record.outage, len(record.samples)) for record in failed} == {("env_error", True, 0)}

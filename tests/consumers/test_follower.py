@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from russet.consumers import follower as following
+from russet.consumers import weight_sync as following
 from russet.consumers.fetcher import Fetcher
-from russet.consumers.follower import Follower
+from russet.consumers.weight_sync import WeightSync
 from russet.queues.messages import Head
-from russet.specs import HeadWriter
+from russet.run.specs import HeadWriter
 from russet.weights.config import WeightsSection
 from russet.weights.publisher import Publisher
 from russet.weights.stores import FolderStore
@@ -28,7 +28,7 @@ class Line:
         self.folder, self.store, self.shapes = folder, FolderStore(folder / "store"), {"w": (20_000,)}
         self.bits, self.head, self.problems = np.zeros(20_000, np.uint16), None, []
         self.begin(term=1)
-        self.follower = Follower(self, self, SPEC.digest, folder, Fetcher(folder / "cache", 10**6))
+        self.follower = WeightSync(self, self, SPEC.digest, folder, Fetcher(folder / "cache", 10**6))
 
     def begin(self, term):
         self.writer = HeadWriter(Head(term=term, spec=SPEC), self.store)

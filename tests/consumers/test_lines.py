@@ -3,12 +3,12 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from russet.consumers.engines.lines import Lines
+from russet.consumers.text.engines.kv_slots import KVSlots
 
 
 @given(st.integers(0, 10_000))
 def test_each_row_is_on_a_line_with_its_own_tokens_and_no_line_is_spare(seed):
-    rng, lines, rows, stored = random.Random(seed), Lines(), [], {}
+    rng, lines, rows, stored = random.Random(seed), KVSlots(), [], {}
     for turn in range(25):
         copies = []
         if not rows or rng.random() < 0.2:

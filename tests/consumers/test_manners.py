@@ -10,14 +10,14 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 
 from russet.consumers.fetcher import Fetcher, Gate
-from russet.consumers.line import Line
-from russet.consumers.memory import GB, Machine, groups_that_fit
+from russet.consumers.prefetch import PrefetchDepth
+from russet.consumers.text.memory import GB, Machine, groups_that_fit
 from russet.errors import UserError
-from russet.gate import signed_path
-from russet.listening import Listening, identity_file, open_gate
+from russet.host.redis_server import free_port
 from russet.queues.messages import Head
-from russet.redis_server import free_port
-from russet.weights.chain import Link
+from russet.remote.listening import Listening, certificate_file, start_proxy
+from russet.remote.tls_proxy import signed_path
+from russet.weights.chain import StoredObject
 from russet.weights.planes import Mismatch
 from russet.weights.stores import FolderStore, StoreError
 from tests.support.messages import SPEC
@@ -48,7 +48,7 @@ def test_the_tiers_for_an_8b_mixture_are_the_known_good_ones():
 
 
 def anchor(number):
-    return Link(version=number, digest=f"{number:032x}", bytes=1000)
+    return StoredObject(version=number, digest=f"{number:032x}", bytes=1000)
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ def test_the_runs_listener_resumes_a_download(tmp_path):
     FolderStore(tmp_path / "store").put(link.key, io.BytesIO(b"a" * 1000))
     (tmp_path / f"{link.digest}.part").write_bytes(b"b" * 300)
     head = Head(term=1, spec=SPEC, paths={link.key: signed_path("secret", link.key)})
-    fetcher = Fetcher(tmp_path, 10**6, Gate(address, str(identity_file(tmp_path, address))))
+    fetcher = Fetcher(tmp_path, 10**6, Gate(address, str(certificate_file(tmp_path, address))))
 
     def attempt():
         try:
@@ -114,7 +114,7 @@ def test_the_runs_listener_resumes_a_download(tmp_path):
             return None
 
     listening = Listening(listen=address, advertise=address, secret="secret")
-    with closing(open_gate(listening, tmp_path, "redis://127.0.0.1:1", tmp_path / "store")):
+    with closing(start_proxy(listening, tmp_path, "redis://127.0.0.1:1", tmp_path / "store")):
         assert until(attempt, 30) == b"b" * 300 + b"a" * 700
 
 
@@ -142,7 +142,7 @@ def test_a_worker_pauses_on_battery_and_carries_on_after_sleep(run):
 
 
 def test_a_quick_worker_keeps_a_longer_line_until_it_slows():
-    line = Line()
+    line = PrefetchDepth()
     for tenth in range(10):
         line.finished(8, tenth / 10)
     assert [line.slots(16, 8, now) for now in (0.95, 5)] == [16 + 80, 16 + 8]

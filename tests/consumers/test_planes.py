@@ -10,8 +10,8 @@ import pytest
 import torch
 import transformers
 
-from russet.consumers.engines.choice import load_engine
-from russet.consumers.engines.protocol import Dice
+from russet.consumers.text.engines.choice import load_engine
+from russet.consumers.text.engines.protocol import SamplingParams
 from russet.models.quantising import Grid
 from russet.models.source import ARCHITECTURES
 from russet.weights import chain
@@ -19,7 +19,7 @@ from russet.weights.anchors import open_anchor, write_source
 from russet.weights.config import WeightsSection
 from russet.weights.deltas import Delta
 from russet.weights.exports import write_adapter, write_model
-from russet.weights.planes import PLANES, Form, digest_of, is_adapter, narrowed
+from russet.weights.planes import PLANES, WeightFormat, digest_of, float32_to_bf16, is_adapter
 from russet.weights.publisher import Publisher
 from russet.weights.stores import FolderStore
 from russet.weights.updates import stage_anchor, stage_deltas
@@ -35,7 +35,7 @@ FORMS += [("llama", "bf16", 4), ("qwen2", "int8g64", 4), ("lfm2_moe", "int8g64",
 def drawn(engine):
     rng, tokens, logprobs = np.random.default_rng(0), [], []
     for _ in range(12):
-        dice = Dice(np.ones(1, np.float32), rng.random(1, np.float32))
+        dice = SamplingParams(np.ones(1, np.float32), rng.random(1, np.float32))
         draw = engine.step(tokens[-1:], dice) if tokens else engine.admit([PROMPT], [1], dice)
         tokens, logprobs = tokens + draw.tokens, logprobs + draw.logprobs
     engine.keep([])
@@ -57,7 +57,7 @@ def by_mlx_lm(folder, tokens):
 
 @pytest.mark.parametrize(("architecture", "plane", "rank"), FORMS)
 def test_all_agree_after_an_anchor_and_after_deltas(tiny, tmp_path, architecture, plane, rank):
-    model, form = tiny(architecture, width=64, tied=architecture != "qwen2"), Form(plane, rank, 2 * rank)
+    model, form = tiny(architecture, width=64, tied=architecture != "qwen2"), WeightFormat(plane, rank, 2 * rank)
     learner, store = learner_for(model, tmp_path, plane=plane, lora_rank=rank), FolderStore(tmp_path / "store")
     engines = [load_engine(name, tmp_path / "description", 13, form, "float32") for name in ("torch", "mlx")]
     publisher, wanted = Publisher(store, WeightsSection(), tmp_path, 5, lambda *_: None, pytest.fail), []
@@ -111,7 +111,7 @@ def test_mlx_never_holds_more_than_the_int8_weights(tiny, tmp_path):
     mx.clear_cache()
     mx.reset_peak_memory()
     before = mx.get_active_memory()
-    engine = load_engine("mlx", tmp_path / "description", 13, Form("int8g64"), "bfloat16")
+    engine = load_engine("mlx", tmp_path / "description", 13, WeightFormat("int8g64"), "bfloat16")
     weights = sum(np.prod(shape) for name, shape in engine.shapes.items() if name.endswith("weight"))
     assert weights < mx.get_peak_memory() - before < 1.2 * weights
 
@@ -137,7 +137,7 @@ def test_the_least_nudge_changes_almost_no_code():
 
 def test_numpy_rounds_to_bfloat16_as_torch_does():
     values = torch.cat([torch.randn(10_000, generator=torch.manual_seed(0)), 1 + torch.arange(8) / 256])
-    assert np.array_equal(narrowed(values.numpy()).view(np.int16), values.bfloat16().view(torch.int16).numpy())
+    assert np.array_equal(float32_to_bf16(values.numpy()).view(np.int16), values.bfloat16().view(torch.int16).numpy())
 
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2_moe"])
@@ -149,7 +149,7 @@ def test_only_adapters_are_published_peft_loads_them_and_the_base_never_changes(
     assert all(is_adapter(name) for name, _ in learner.plane())
     assert all(torch.equal(view, base[name]) for name, view in learner.network.views() if name in base)
 
-    write_adapter(tmp_path, dict(learner.plane()), Form("bf16", 4, 8), str(model), "local")
+    write_adapter(tmp_path, dict(learner.plane()), WeightFormat("bf16", 4, 8), str(model), "local")
     adapted = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(model), tmp_path)
     expected = adapted(torch.tensor([[*PROMPT, 6]])).logits[0, -2].log_softmax(-1)[6].item()
     assert learner.score(group([sample([6])], PROMPT)) == pytest.approx([expected], abs=1e-4)

@@ -5,14 +5,14 @@ import subprocess
 
 import pytest
 
-from russet.consumers.engines import choice
 from russet.consumers.identity import claim_identity
+from russet.consumers.text.engines import choice
+from russet.host.redis_server import RedisServer, choose_url
 from russet.queues.connection import FIELD, connect
 from russet.queues.keys import Keys
 from russet.queues.messages import Head
-from russet.queues.run_port import Outgoing, RunPort
 from russet.queues.summary import Summary
-from russet.redis_server import RedisServer, choose_url
+from russet.queues.trainer_channel import Outgoing, TrainerChannel
 from tests.support.messages import SPEC
 from tests.support.runs import BIN, until
 
@@ -34,7 +34,7 @@ def outcome(process):
 
 
 def publish(url, run, head):
-    port = RunPort(connect(url), run, head.term)
+    port = TrainerChannel(connect(url), run, head.term)
     port.claim()
     port.send(Outgoing(head=head, summary=Summary(run=run)))
     return port

@@ -7,15 +7,15 @@ import orjson
 import psutil
 import pytest
 
-from russet.environments.calls import Failed
+from russet.environments.builtin.quickstart import Quickstart
 from russet.environments.config import EnvSection
+from russet.environments.hosting.calls import Failed
+from russet.environments.hosting.server import serve_environment
 from russet.environments.protocol import BadPrompt, BadReward, Episode, Grade, Observation, Unavailable, checked_step
-from russet.environments.quickstart import Quickstart
 from russet.environments.registry import load_environment
-from russet.environments.server import serving
 from russet.errors import UserError
-from russet.files import Journal
-from russet.producers.rows import Columns, to_prompt
+from russet.files.journal import Journal
+from russet.producers.prompts.rows import Columns, to_prompt
 from tests.support.runs import running, until
 
 MODULE = """
@@ -106,7 +106,7 @@ def test_an_entry_point_names_an_environment(load, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("served", [False, True])
 def test_every_fault_of_a_users_code_is_named_and_the_next_call_works(load, tmp_path, served):
-    with serving(environment := load("mine:Wild", timeout=1), "127.0.0.1:0", None) as url:
+    with serve_environment(environment := load("mine:Wild", timeout=1), "127.0.0.1:0", None) as url:
         wild, row = load("mine:Wild", url=url) if served else environment, {"prompt": "?"}
         for reply, error, message in [
             ("none", BadReward, "returned None"),
@@ -153,7 +153,7 @@ def test_what_cannot_be_loaded_is_refused_with_the_cure(load, name, message):
 
 def test_the_server_needs_its_key_bounds_requests_writes_traces_and_is_an_outage_when_down(tmp_path):
     traces, row = Journal(tmp_path / "traces"), {"prompt": "?", "answer": "fox"}
-    with serving(load_environment(EnvSection(name="quickstart")), "127.0.0.1:0", "secret", traces) as url:
+    with serve_environment(load_environment(EnvSection(name="quickstart")), "127.0.0.1:0", "secret", traces) as url:
 
         def ask(method, path, body=None, **headers):
             with closing(http.client.HTTPConnection(url.removeprefix("http://"), timeout=30)) as connection:
@@ -183,5 +183,5 @@ def test_the_server_needs_its_key_bounds_requests_writes_traces_and_is_an_outage
 
 
 def test_a_server_that_others_can_reach_must_have_a_key():
-    with pytest.raises(UserError, match="RUSSET_API_KEY"), serving(Quickstart(), "0.0.0.0:0", None):
+    with pytest.raises(UserError, match="RUSSET_API_KEY"), serve_environment(Quickstart(), "0.0.0.0:0", None):
         pass

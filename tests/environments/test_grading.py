@@ -3,9 +3,9 @@ import math
 import orjson
 import pytest
 
-from russet.environments.gsm8k import Gsm8k
+from russet.environments.builtin.gsm8k import Gsm8k
+from russet.environments.builtin.quickstart import ANIMALS, OBJECTS, Quickstart
 from russet.environments.protocol import BadPrompt, BadReward, Environment, Grade, checked_grade
-from russet.environments.quickstart import ANIMALS, OBJECTS, Quickstart
 from tests.support.data import public
 
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.grading import qwen, rates
+from russet.environments.builtin.maths import Maths
 from russet.environments.config import EnvSection
-from russet.environments.maths import Maths
 from russet.environments.protocol import BadPrompt, Grade, checked_grade
 from russet.environments.tools import last_call
 from tests.support.data import public

@@ -2,11 +2,11 @@
 
 import pytest
 
+from russet.environments.builtin.search import SEARCH, Search
 from russet.environments.chat import Tokenizer
 from russet.environments.config import EnvSection
 from russet.environments.protocol import BadPrompt, Grade
-from russet.environments.referee import Bounds, Forged, Referee, Result, Transcript
-from russet.environments.search import SEARCH, Search
+from russet.environments.token_env import ForgedTranscript, Result, TokenEnv, TokenLimits, Transcript
 from tests.support.tasks import byte_tokenizer, small_index
 
 ROW, FOUND = {"prompt": "Who hunts?", "answer": "fox"}, "[1] Foxes: The fox hunts at night."
@@ -19,7 +19,7 @@ class Table:
     def __init__(self, folder, family):
         self.family, self.real = family, byte_tokenizer(folder, family)
         self.search = Search(EnvSection(name="search", max_turns=3), small_index(folder / "index"))
-        self.referee = Referee(self.search, Tokenizer(folder), Bounds(300, 3000, {self.real.eos_token_id}))
+        self.token_env = TokenEnv(self.search, Tokenizer(folder), TokenLimits(300, 3000, {self.real.eos_token_id}))
 
     def said(self, text):
         return self.real.encode(text, add_special_tokens=False)
@@ -28,13 +28,13 @@ class Table:
         tokens, mask = [], []
         for turn in turns:
             tokens, mask = tokens + turn, mask + [True] * len(turn)
-            (ruling,) = self.referee.rule(ROW, [Transcript(tokens, mask)], 1500)
+            (ruling,) = self.token_env.step(ROW, [Transcript(tokens, mask)], 1500)
             if isinstance(ruling, list):
                 tokens, mask = tokens + ruling, mask + [False] * len(ruling)
         return Transcript(tokens, mask), ruling
 
     def call(self, query):
-        return self.said(CALLS[self.family].format(query))
+        return self.broadcast(CALLS[self.family].format(query))
 
 
 @pytest.fixture(scope="module", params=CALLS)
@@ -43,7 +43,7 @@ def table(request, tmp_path_factory):
 
 
 def test_a_second_turn_follows_what_the_models_own_template_writes(table):
-    opening, (transcript, _) = table.referee.opening(ROW), table.play(table.call("fox"))
+    opening, (transcript, _) = table.token_env.prompt_tokens(ROW), table.play(table.call("fox"))
     native, text = table.family != "smollm2", table.real.decode(opening + transcript.tokens)
     (question,) = table.search.chat(ROW)
     chat = [
@@ -59,26 +59,26 @@ def test_a_second_turn_follows_what_the_models_own_template_writes(table):
 
 
 def test_a_think_block_and_an_unusual_split_stay_as_drawn_and_tool_output_is_masked(table):
-    first = [*table.said("<think>a"), *table.said("b</think>"), *table.call("fox")]
-    second = table.said("<answer>Fox</answer><|im_end|>")
-    assert table.said(table.real.decode(first)) != first
+    first = [*table.broadcast("<think>a"), *table.broadcast("b</think>"), *table.call("fox")]
+    second = table.broadcast("<answer>Fox</answer><|im_end|>")
+    assert table.broadcast(table.real.decode(first)) != first
     transcript, ruling = table.play(first, second)
     told = transcript.tokens[len(first) : -len(second)]
     assert transcript.tokens == first + told + second
     assert transcript.mask == [True] * len(first) + [False] * len(told) + [True] * len(second)
     assert FOUND in table.real.decode(told)
     assert ruling == Result(Grade(1, "right"), "stop")
-    assert [table.referee.ends_turn(first[:end], 0) for end in range(1, len(first) + 1)].index(True) == len(first) - 1
-    assert table.referee.replay(ROW, [transcript], 1500) == [ruling.grade]
+    assert [table.token_env.ends_turn(first[:end], 0) for end in range(1, len(first) + 1)].index(True) == len(first) - 1
+    assert table.token_env.replay(ROW, [transcript], 1500) == [ruling.grade]
 
-    forged = [*first, *told[:-30], *table.said("fox"), *told[-30:], *second]
+    forged = [*first, *told[:-30], *table.broadcast("fox"), *told[-30:], *second]
     for tokens, mask in [
         (forged, [True] * len(first) + [False] * (len(told) + 3) + [True] * len(second)),
         (second, [True, False, *[True] * (len(second) - 2)]),
         (first, [True] * len(first)),
     ]:
-        with pytest.raises(Forged):
-            table.referee.replay(ROW, [Transcript(tokens, mask)], 1500)
+        with pytest.raises(ForgedTranscript):
+            table.token_env.replay(ROW, [Transcript(tokens, mask)], 1500)
 
 
 def test_a_passage_can_neither_end_a_message_nor_answer_for_the_model(table):
@@ -86,7 +86,7 @@ def test_a_passage_can_neither_end_a_message_nor_answer_for_the_model(table):
     _, quoting = table.play(table.call("dog"))
     assert "wall" in table.real.decode(quoting)
     assert quoting.count(table.real.eos_token_id) == plain.count(table.real.eos_token_id)
-    assert table.play(table.call("dog"), table.said("<|im_end|>"))[1].grade == Grade(0, "no_answer")
+    assert table.play(table.call("dog"), table.broadcast("<|im_end|>"))[1].grade == Grade(0, "no_answer")
 
 
 def test_a_reply_that_overflows_is_a_length_stop_and_is_not_cut(table):
@@ -100,4 +100,4 @@ def test_the_last_turn_gets_no_reply(table):
 
 def test_a_prompt_longer_than_the_context_is_refused(table):
     with pytest.raises(BadPrompt, match="context holds 3000"):
-        table.referee.opening(ROW | {"prompt": "x" * 3000})
+        table.token_env.prompt_tokens(ROW | {"prompt": "x" * 3000})

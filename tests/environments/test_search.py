@@ -4,9 +4,10 @@ import tarfile
 import orjson
 import pytest
 
+from russet.environments.builtin.search import Search
 from russet.environments.config import EnvSection
-from russet.environments.index import Index, build_index
-from russet.environments.index_cache import cached_index, pack_index
+from russet.environments.hosting.client import RemoteRetriever
+from russet.environments.hosting.server import serve_environment
 from russet.environments.protocol import (
     BadPrompt,
     Episode,
@@ -16,11 +17,10 @@ from russet.environments.protocol import (
     checked_grade,
     checked_step,
 )
-from russet.environments.remote import RemoteRetriever
-from russet.environments.search import Search
-from russet.environments.server import serving
-from russet.producers.readers import read_passages, read_prompts
-from russet.producers.rows import Columns
+from russet.environments.retrieval.index import Index, build_index
+from russet.environments.retrieval.index_cache import cached_index, pack_index
+from russet.producers.prompts.readers import read_passages, read_prompts
+from russet.producers.prompts.rows import Columns
 from tests.support.data import public
 from tests.support.tasks import small_index
 
@@ -104,7 +104,7 @@ def test_xquad_recall_at_5_and_the_shared_retriever_returns_the_same_passages(tm
     found = [search.retriever.search(row["prompt"], 5) for row in rows]
     hits = [row["context"].strip() in [each.text for each in top] for row, top in zip(rows, found, strict=True)]
     assert (len(hits), sum(hits) / len(hits) >= 0.95) == (1190, True), sum(hits)
-    with serving(search, "127.0.0.1:0", "key") as url:
+    with serve_environment(search, "127.0.0.1:0", "key") as url:
         config = EnvSection(name="search", retriever_url=url)
         shared = RemoteRetriever(config, "key")
         assert [shared.search(row["prompt"], 5) for row in rows] == found

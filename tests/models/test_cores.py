@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from russet.models.cores import Cores
-from russet.models.linear import pack, speed_up
+from russet.models.cpu.cores import Cores
+from russet.models.cpu.linear import pack, speed_up
 
 
 def test_whoever_computes_alone_gets_every_core(tmp_path, monkeypatch):

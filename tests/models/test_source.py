@@ -4,7 +4,7 @@ import orjson
 import pytest
 
 from russet.errors import UserError
-from russet.models.source import describe, limits, locate
+from russet.models.source import locate_model, read_limits, write_description
 
 
 def edited(tiny, folder, **changes):
@@ -24,20 +24,20 @@ def edited(tiny, folder, **changes):
 )
 def test_a_model_that_would_be_computed_wrongly_is_refused(tiny, tmp_path, changes, message):
     with pytest.raises(UserError, match=message):
-        locate(str(edited(tiny, tmp_path / "model", **changes)), "main")
+        locate_model(str(edited(tiny, tmp_path / "model", **changes)), "main")
 
 
 def test_pickled_weights_are_not_read(tiny, tmp_path):
     folder = edited(tiny, tmp_path / "model")
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(UserError, match="safetensors"):
-        locate(str(folder), "main").fetch()
+        locate_model(str(folder), "main").fetch()
 
 
 def test_workers_get_no_pointer_to_code_and_every_stop_id(tiny, tmp_path):
     source = edited(tiny, tmp_path / "model", model_file="model.py", auto_map={"AutoModel": "model.Model"})
     (source / "generation_config.json").write_text('{"eos_token_id": [1, 7], "top_k": 1}')
-    describe(source, tmp_path / "described")
+    write_description(source, tmp_path / "described")
     assert "model.py" not in (text := (tmp_path / "described" / "config.json").read_text())
     assert "auto_map" not in text
-    assert limits(tmp_path / "described", 13, None).stop_ids == {1, 2, 7}
+    assert read_limits(tmp_path / "described", 13, None).stop_ids == {1, 2, 7}

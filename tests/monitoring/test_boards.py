@@ -6,10 +6,10 @@ import jsonschema
 import pytest
 
 from russet.errors import UserError
+from russet.host.redis_server import free_port
 from russet.monitoring.boards import board_json, generated_files
 from russet.monitoring.grafana import push
 from russet.monitoring.panels import BOARDS
-from russet.redis_server import free_port
 from tests.support.data import public
 from tests.support.runs import ROOT, russet
 from tests.support.s3 import serving

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import yaml
 
+from russet.host.programs import install
 from russet.monitoring.alerts import ALERTS
 from russet.monitoring.boards import DATA_SOURCE
-from russet.programs import install
 from tests.support.prometheus import promtool
 from tests.support.runs import ROOT
 

@@ -3,7 +3,7 @@ import pytest
 from russet.monitoring.diagnosis import KINDS, diagnose
 from russet.monitoring.report import render_report
 from russet.monitoring.status import status_view
-from russet.producers.recent import Lately
+from russet.producers.dispatch.recent import RecentStats
 from russet.queues.summary import PromptCounts, Recent, Summary, WorkerSummary
 from russet.queues.verdicts import Verdict
 from tests.support.messages import group, sample
@@ -50,7 +50,7 @@ def test_a_healthy_run_or_thin_evidence_has_no_finding(calm):
 
 
 def test_the_evidence_follows_what_happened_lately():
-    lately = Lately({"training": 5.0})
+    lately = RecentStats({"training": 5.0})
     for _ in range(500):
         lately.accepted(group([sample(), sample()]))
     for _ in range(60):

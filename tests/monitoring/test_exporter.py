@@ -1,13 +1,13 @@
 import pytest
 
 from russet.errors import UserError
-from russet.monitoring.exporter import MOST_WORKERS, WORKER_EXPIRY, families, serving
-from russet.queues.client_port import Snapshot, snapshot
+from russet.host.redis_server import free_port
+from russet.monitoring.exporter import MOST_WORKERS, WORKER_EXPIRY, families, serve_metrics
+from russet.queues.client_channel import Snapshot, snapshot
 from russet.queues.connection import connect
 from russet.queues.keys import Keys
-from russet.queues.run_port import Outgoing, RunPort
 from russet.queues.summary import Summary, Work, WorkerSummary
-from russet.redis_server import free_port
+from russet.queues.trainer_channel import Outgoing, TrainerChannel
 
 
 def samples(taken, name, now=0.0):
@@ -34,7 +34,7 @@ def test_labels_are_bounded_in_number_and_length():
 
 def test_a_dead_trainers_counters_are_still_served_from_redis(redis_url, run_id):
     client = connect(redis_url)
-    port = RunPort(client, run_id, 1)
+    port = TrainerChannel(client, run_id, 1)
     port.claim()
     port.send(Outgoing(summary=Summary(run=run_id, work=Work(tokens=9))))
     client.delete(Keys(run_id).alive)
@@ -51,10 +51,10 @@ def test_a_scrape_says_when_redis_is_down():
 
 
 def test_a_taken_port_is_an_error_only_if_it_was_asked_for():
-    with serving(lambda: Snapshot([]), "127.0.0.1:0") as url:
+    with serve_metrics(lambda: Snapshot([]), "127.0.0.1:0") as url:
         address = url.split("/")[2]
-        with serving(lambda: Snapshot([]), address, or_any_port=True) as other:
+        with serve_metrics(lambda: Snapshot([]), address, or_any_port=True) as other:
             assert other != url
         for bad, message in ((address, "Cannot serve metrics"), ("localhost", "HOST:PORT")):
-            with pytest.raises(UserError, match=message), serving(lambda: Snapshot([]), bad):
+            with pytest.raises(UserError, match=message), serve_metrics(lambda: Snapshot([]), bad):
                 pass

@@ -1,9 +1,9 @@
 import orjson
 
-from russet.producers import backlog as module
-from russet.producers.backlog import Backlog
-from russet.producers.enqueue import Inbox
-from russet.queues.messages import Chunk
+from russet.producers.prompts import backlog as module
+from russet.producers.prompts.backlog import Backlog
+from russet.producers.prompts.enqueue import Inbox
+from russet.queues.messages import PromptChunk
 from russet.weights.stores import FolderStore
 
 
@@ -22,8 +22,8 @@ def test_each_epoch_has_every_prompt_in_a_new_order_that_a_resume_repeats(tmp_pa
 
 
 def test_a_batch_counts_whole_and_once_even_across_a_restart(tmp_path):
-    opening = Chunk(batch="b", index=0, prompts=[{"n": 0}, {"n": "line\nbreak"}])
-    closing = Chunk(batch="b", index=1, prompts=[{"n": 2}], sizes=[2, 1])
+    opening = PromptChunk(batch="b", index=0, prompts=[{"n": 0}, {"n": "line\nbreak"}])
+    closing = PromptChunk(batch="b", index=1, prompts=[{"n": 2}], sizes=[2, 1])
     Inbox(Backlog(FolderStore(tmp_path))).store(opening)
     for expected in ([], [0, "line\nbreak", 2]):
         backlog = Backlog(FolderStore(tmp_path))
@@ -35,7 +35,7 @@ def test_a_batch_counts_whole_and_once_even_across_a_restart(tmp_path):
 def test_a_store_that_fails_enqueues_nothing_even_when_a_resent_chunk_finds_it_mended(tmp_path):
     backlog = Backlog(FolderStore(tmp_path))
     (tmp_path / "backlog").write_text("in the way")
-    inbox, chunk = Inbox(backlog), Chunk(batch="b", index=0, prompts=[{}], sizes=[1])
+    inbox, chunk = Inbox(backlog), PromptChunk(batch="b", index=0, prompts=[{}], sizes=[1])
     assert "Nothing was enqueued" in (reply := inbox.store(chunk)).error
     (tmp_path / "backlog").unlink()
     assert inbox.store(chunk) == reply

@@ -4,11 +4,11 @@ import threading
 
 import pytest
 
-from russet.files import Journal
-from russet.monitoring.diagnosis import explain_drought
-from russet.producers.desk import Desk, Patience
+from russet.files.journal import Journal
+from russet.monitoring.diagnosis import explain_stall
+from russet.producers.coordinator import Coordinator, Patience
 from russet.queues.summary import Summary
-from tests.support.bench import Bench
+from tests.support.dispatch import Bench
 from tests.support.messages import group, sample
 from tests.support.runs import until
 
@@ -16,14 +16,14 @@ from tests.support.runs import until
 def desk(bench, folder, max_idle=0.05, timeout=100.0, open_ended=False):
     held_out = [({"id": number}, [1, 3]) for number in range(2)]
     failures = Journal(folder / "failed.jsonl")
-    return Desk(
+    return Coordinator(
         bench.dispatcher,
         Summary(run="test", activity="waiting for groups"),
         held_out,
         Patience(max_idle, timeout),
         failures,
         open_ended,
-        explain_drought,
+        explain_stall,
     )
 
 

@@ -3,10 +3,10 @@ from collections import Counter
 
 import pytest
 
-from russet.producers.evaluation import Evaluation
-from russet.producers.ledger import Cut
+from russet.producers.dispatch.evaluation import Evaluation
+from russet.producers.dispatch.ledger import LedgerSnapshot
 from russet.queues.verdicts import Rejected, Verdict
-from tests.support.bench import Bench
+from tests.support.dispatch import Bench
 
 
 def started(groups=100, **options):
@@ -276,14 +276,14 @@ def test_a_resume_issues_what_was_unsettled_and_nothing_else():
     for prompt in (0, 1, 2, 3, 5, 7):
         worker.finish(prompt)
     bench.step()
-    cut = Cut.model_validate_json(bench.ledger.cut().model_dump_json())
+    cut = LedgerSnapshot.model_validate_json(bench.ledger.cut().model_dump_json())
     assert started(prompts=10, per_step=5, cut=cut, step=1, term=2)[1].prompts == [4, 6, 7, 8, 9]
 
 
 @pytest.mark.parametrize("seed", range(25))
 def test_whatever_happens_every_prompt_settles_once_and_every_record_gets_one_receipt(seed):
     rng, options = random.Random(seed), {"prompts": 60, "per_step": 3, "staleness": seed % 3, "backoff": 0.1}
-    bench, sent, saved = Bench(**options), 0, (Cut(), [], 0)
+    bench, sent, saved = Bench(**options), 0, (LedgerSnapshot(), [], 0)
     workers = [bench.worker(name, rng.randint(1, 4)) for name in "abc"]
     for turn in range(3000):
         worker, roll = rng.choice(workers), rng.random() if turn < 400 else 0

@@ -8,13 +8,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from russet.environments.gsm8k import Gsm8k
+from russet.environments.builtin.gsm8k import Gsm8k
 from russet.environments.protocol import Environment
 from russet.errors import UserError
 from russet.producers.config import DataSection
-from russet.producers.readers import read_prompts
-from russet.producers.rows import Columns
-from russet.producers.sources import find_files, held_out_prompts
+from russet.producers.prompts.readers import read_prompts
+from russet.producers.prompts.rows import Columns
+from russet.producers.prompts.sources import find_files, held_out_prompts
 from tests.support.runs import russet
 from tests.support.s3 import serving
 from tests.support.tiny import write_rows

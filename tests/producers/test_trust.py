@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from russet.producers.config import VerifySection
-from russet.producers.fleet import WORKERS_PER_INVITE
-from russet.producers.trust import Trust
+from russet.producers.dispatch.fleet import WORKERS_PER_INVITE
+from russet.producers.dispatch.trust import Trust
 from russet.queues.verdicts import Rejected, Verdict
-from tests.support.bench import Bench
+from tests.support.dispatch import Bench
 from tests.support.messages import group, record, sample
 
 LIE = Rejected(Verdict.BAD_REWARD, "it lied")
@@ -119,5 +119,5 @@ def test_any_damaged_record_is_either_sound_or_gets_one_receipt(fields, flips):
     bench = receive(damage)
     assert len(bench.verdicts) + len(bench.ledger.buffered) == 1
     for _, accepted in bench.ledger.buffered.values():
-        assert all(0 <= each.tokens.min() <= each.tokens.max() < 13 for each in accepted.samples)
-        assert all(-1e4 <= value <= 1e-3 for each in accepted.samples for value in each.logprobs[each.mask])
+        assert all(0 <= each.tokens.min() <= each.tokens.max() < 13 for each in accepted.experience.samples)
+        assert all(-1e4 <= value <= 1e-3 for each in accepted.experience.samples for value in each.logprobs[each.mask])

@@ -7,16 +7,16 @@ from redis import AuthenticationError, ConnectionError
 from redis.exceptions import NoPermissionError
 
 from russet.errors import UserError
+from russet.host.redis_server import RedisServer, choose_url
 from russet.producers.invitations import Invitations
 from russet.queues.connection import FIELD, connect
 from russet.queues.credentials import checked_name, password_hash
 from russet.queues.invites import Invite, read_invite
 from russet.queues.keys import Keys
-from russet.queues.messages import Head, Heartbeat, Job, Order
-from russet.queues.run_port import Outgoing, RunPort
+from russet.queues.messages import Head, Heartbeat, InviteChange, Job
 from russet.queues.summary import Summary
-from russet.queues.worker_port import WorkerPort
-from russet.redis_server import RedisServer, choose_url
+from russet.queues.trainer_channel import Outgoing, TrainerChannel
+from russet.queues.worker_channel import WorkerChannel
 from tests.support.messages import SPEC, record, sample
 
 KEYS, ME = Keys("run"), "ada.mac"
@@ -48,14 +48,14 @@ def server(request, redis_url, tmp_path_factory):
 
 def invited(server, folder):
     invitations = Invitations(folder / "invites.json", "run")
-    invitations.obey(Order(id="1", name="ada", hashed=password_hash("secret")), connect(server))
+    invitations.obey(InviteChange(id="1", name="ada", hashed=password_hash("secret")), connect(server))
     invite = Invite(run="run", name="ada", password="secret", address=server.split("@")[1], tls=False)
     return invitations, connect(invite.url(folder))
 
 
 def test_an_invite_can_do_a_workers_part_and_nothing_else(server, tmp_path):
     _, client = invited(server, tmp_path)
-    run, worker = RunPort(connect(server), "run", 1), WorkerPort(client, "run", ME)
+    run, worker = TrainerChannel(connect(server), "run", 1), WorkerChannel(client, "run", ME)
     run.claim()
     run.send(Outgoing(jobs=[(ME, Job(number=1, boot="b"))], head=Head(term=1, spec=SPEC), summary=Summary(run="run")))
     assert len(worker.receive()) == 2
@@ -83,14 +83,14 @@ def test_an_invite_can_do_a_workers_part_and_nothing_else(server, tmp_path):
 def test_a_revoked_invite_loses_its_connection_and_stays_out_after_a_restart(server, tmp_path):
     invitations, client = invited(server, tmp_path)
     connection = client.connection_pool.get_connection()
-    invitations.obey(Order(id="2", name="ada"), connect(server))
+    invitations.obey(InviteChange(id="2", name="ada"), connect(server))
     with pytest.raises(ConnectionError):
         connection.read_response()
     Invitations(tmp_path / "invites.json", "run").restore(connect(server))
     with pytest.raises(AuthenticationError):
         client.ping()
     with pytest.raises(UserError, match="no invite named ada"):
-        invitations.obey(Order(id="3", name="ada"), connect(server))
+        invitations.obey(InviteChange(id="3", name="ada"), connect(server))
 
 
 def test_a_redis_that_allows_no_users_is_explained(server, tmp_path):

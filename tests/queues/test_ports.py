@@ -1,13 +1,13 @@
 import pytest
 
 from russet.errors import UserError
-from russet.queues.client_port import ClientPort
-from russet.queues.connection import connect, reach
+from russet.queues.client_channel import ClientChannel
+from russet.queues.connection import connect, connect_checked
 from russet.queues.keys import Keys
 from russet.queues.messages import Head, Heartbeat, Job, Receipt
-from russet.queues.run_port import Emptied, Outgoing, RunPort, Superseded
 from russet.queues.summary import Summary
-from russet.queues.worker_port import WorkerPort
+from russet.queues.trainer_channel import Outgoing, RunKeysLost, Superseded, TrainerChannel
+from russet.queues.worker_channel import WorkerChannel
 from tests.support.messages import SPEC, record, sample
 
 BEAT = Heartbeat(term=1, worker="w", boot="b", name="w", holding={7: None})
@@ -20,13 +20,17 @@ def client(request, redis_url):
 
 
 def claimed(client, run, term):
-    port = RunPort(client, run, term)
+    port = TrainerChannel(client, run, term)
     port.claim()
     return port
 
 
 def test_messages_reach_only_their_worker_and_redis_keeps_no_record(client, run_id):
-    port, worker, other = claimed(client, run_id, 1), WorkerPort(client, run_id, "w"), WorkerPort(client, run_id, "x")
+    port, worker, other = (
+        claimed(client, run_id, 1),
+        WorkerChannel(client, run_id, "w"),
+        WorkerChannel(client, run_id, "x"),
+    )
     head, job, receipt = Head(term=1, spec=SPEC), Job(number=1, boot="b"), Receipt(lease=1, prompt=1, verdict="flat")
     port.send(Outgoing(head=head, summary=Summary(run=run_id)))
     assert worker.receive() == other.receive() == [head]
@@ -48,32 +52,32 @@ def test_an_older_trainers_writes_are_refused(client, run_id):
     for write in (lambda: older.send(Outgoing(head=Head(term=1, spec=SPEC))), older.claim):
         with pytest.raises(Superseded):
             write()
-    assert ClientPort(client, run_id).head().term == 2
+    assert ClientChannel(client, run_id).head().term == 2
 
 
 def test_a_trainer_notices_that_redis_was_emptied(client, run_id):
     port = claimed(client, run_id, 1)
     client.delete(Keys(run_id).term)
-    with pytest.raises(Emptied):
+    with pytest.raises(RunKeysLost):
         port.send(Outgoing())
 
 
 def test_a_run_whose_trainer_stopped_writing_reads_interrupted(client, run_id):
     claimed(client, run_id, 1).send(Outgoing(summary=Summary(run=run_id)))
-    assert ClientPort(client, run_id).summary().state == "running"
+    assert ClientChannel(client, run_id).summary().state == "running"
     client.delete(Keys(run_id).alive)
-    assert ClientPort(client, run_id).summary().state == "interrupted"
+    assert ClientChannel(client, run_id).summary().state == "interrupted"
 
 
 def test_a_request_to_stop_does_not_outlive_its_term(client, run_id):
     first = claimed(client, run_id, 1)
-    ClientPort(client, run_id).request_stop(drain=False)
-    ClientPort(client, run_id).request_stop(drain=True)
+    ClientChannel(client, run_id).request_stop(drain=False)
+    ClientChannel(client, run_id).request_stop(drain=True)
     assert first.stop_request() == "now"
     assert claimed(client, run_id, 2).stop_request() is None
 
 
 def test_a_wrong_password_is_named_and_not_shown(redis_url):
     with pytest.raises(UserError, match="refused the password") as raised:
-        reach(redis_url.replace("://:", "://:hunter2"))
+        connect_checked(redis_url.replace("://:", "://:hunter2"))
     assert "hunter2" not in str(raised.value)

@@ -1,5 +1,5 @@
-from russet.backups import Uploader
-from russet.folder import RunFolder
+from russet.run.backups import Uploader
+from russet.run.folder import RunFolder
 from russet.trainer.checkpoints import Checkpoints, Manifest
 from russet.weights.stores import FolderStore, StoreError
 

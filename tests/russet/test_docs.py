@@ -9,7 +9,7 @@ from russet.monitoring.alerts import ALERTS
 from russet.monitoring.diagnosis import KINDS
 from russet.monitoring.exporter import HELP
 from russet.queues.verdicts import MEANINGS, Verdict
-from russet.recipe import KEYS
+from russet.recipe.schema import KEYS
 from tests.support.runs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from russet.env_file import load_env_file, read_env_file
 from russet.errors import UserError
+from russet.files.env_file import load_env_file, read_env_file
 
 TEXT = '# R2\n\nexport R2_BUCKET = café  # ours\nR2_SECRET_ACCESS_KEY="a$b#c"\n'
 

@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler
 import orjson
 import pytest
 
-from russet.consumers.scores import Attempt, choose, difference, pass_at, proportion
 from russet.environments.protocol import Grade
+from russet.evaluation.scores import Attempt, choose, difference, pass_at, proportion
 from tests.support.runs import russet
 from tests.support.s3 import serving
 from tests.support.tasks import small_index

@@ -9,9 +9,9 @@ import stat
 import psutil
 import pytest
 
-from russet.listening import identity_file
+from russet.host.redis_server import free_port
 from russet.queues.invites import pack_certificate, read_invite
-from russet.redis_server import free_port
+from russet.remote.listening import certificate_file
 from russet.weights.downloads import download
 from russet.weights.stores import StoreError
 from tests.russet.test_services import SCRIPT as SERVICE_MANAGER
@@ -57,7 +57,7 @@ def test_a_lender_joins_with_one_line_outlives_restarts_and_is_cut_off_when_revo
     assert "Counted: " in russet("why", env=lender).stdout
     assert "passed verification, and 0 failed" in run.command("why", "ada")
 
-    other = pack_certificate(identity_file(run.root, "localhost:1").read_text())
+    other = pack_certificate(certificate_file(run.root, "localhost:1").read_text())
     forged = russet("join", invite.model_copy(update={"certificate": other}).token(), env=lender)
     assert (forged.returncode, "does not have the certificate" in forged.stderr) == (2, True)
     assert "can spare" in russet("join", "--memory", "0.001", env=lender).stderr

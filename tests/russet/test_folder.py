@@ -1,5 +1,5 @@
-from russet.folder import RunFolder
 from russet.queues.summary import Summary
+from russet.run.folder import RunFolder
 
 
 def test_a_resuming_run_does_not_read_as_its_last_ending(tmp_path):

@@ -5,8 +5,8 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 
-from russet.folder import RunFolder
-from russet.redis_server import free_port
+from russet.host.redis_server import free_port
+from russet.run.folder import RunFolder
 from tests.support.runs import russet
 from tests.support.s3 import serving
 

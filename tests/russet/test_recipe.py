@@ -2,7 +2,7 @@ import pytest
 
 from russet.environments.registry import BUILT_IN
 from russet.errors import UserError
-from russet.recipe import build_recipe, bundled, read_overrides, read_recipe
+from russet.recipe.schema import build_recipe, bundled, read_overrides, read_recipe
 
 
 def recipe(*assignments, name="gsm8k"):

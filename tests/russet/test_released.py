@@ -5,7 +5,7 @@ import tarfile
 import orjson
 import pytest
 
-from russet.redis_server import choose_url
+from russet.host.redis_server import choose_url
 from russet.weights.anchors import open_anchor
 from russet.weights.planes import digest_of
 from tests.support.release import RELEASED, interface

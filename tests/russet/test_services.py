@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from russet import services
 from russet.errors import UserError
+from russet.host import services
 
 SCRIPT = """#!/bin/sh
 echo "$@" >> "$HOME/calls"

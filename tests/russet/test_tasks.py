@@ -6,8 +6,8 @@ import shutil
 import orjson
 import pytest
 
+from russet.host.redis_server import free_port
 from russet.queues.invites import read_invite
-from russet.redis_server import free_port
 from tests.support.data import public
 from tests.support.runs import BIN, ROOT, russet
 from tests.support.tasks import searching_model, task_server

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from russet.errors import UserError
-from russet.recipe import build_recipe, read_recipe
+from russet.recipe.schema import build_recipe, read_recipe
 from russet.weights.anchors import open_anchor
 from russet.weights.planes import is_adapter
 from russet.weights.stores import open_store

@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from russet.consumers import consumer
-from russet.consumers.engines.mlx_engine import MlxEngine
-from russet.queues.records import pack, unpack
+from russet.consumers import loop
+from russet.consumers.text.engines.mlx_engine import MlxEngine
+from russet.queues.text import pack_samples, unpack_samples
 from russet.weights.updates import Patch
 
 CHEAT = os.environ["CHEAT"]
-_make_record, _load_engine, _first = consumer.make_record, consumer.load_engine, []
+_make_record, _load_engine, _first = loop.make_record, loop.load_engine, []
 
 
 def make_record(*arguments):
     record, arrays = _make_record(*arguments)
-    samples = unpack(record, arrays)
+    samples = unpack_samples(record, arrays)
     if CHEAT == "rewards":
         samples = [replace(sample, reward=1.0) if index % 2 else sample for index, sample in enumerate(samples)]
     elif CHEAT == "logprobs":
@@ -25,7 +25,7 @@ def make_record(*arguments):
         # A careful replay: the old samples under the new lease's own digest and versions.
         _first.append(samples)
         samples = _first[0]
-    headers, arrays = pack(samples)
+    headers, arrays = pack_samples(samples)
     return record.model_copy(update={"samples": headers}), arrays
 
 
@@ -45,8 +45,8 @@ class AnotherModel:
         return getattr(self._honest, name)
 
 
-consumer.make_record = make_record
+loop.make_record = make_record
 if CHEAT in ("model", "broken"):
-    consumer.load_engine = AnotherModel
+    loop.load_engine = AnotherModel
 if CHEAT == "model":
-    consumer.check_engine = lambda *_: 0.0
+    loop.check_engine = lambda *_: 0.0

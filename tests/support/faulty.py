@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import psutil
 
 from russet import Worker
-from russet.environments.quickstart import Quickstart
+from russet.environments.builtin.quickstart import Quickstart
 
 __all__ = ["Worker"]
 

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from russet.models.source import describe
-from russet.trainer.building import Setup, build_learner, write_base
+from russet.models.source import write_description
 from russet.trainer.config import TrainSection
 from russet.trainer.ranks import Ranks
-from russet.weights.planes import Form
+from russet.trainer.text.building import Setup, build_policy, write_base
+from russet.weights.planes import WeightFormat
 from tests.support.messages import group, sample
 
 RATE = 3e-3
@@ -15,8 +15,8 @@ RATE = 3e-3
 
 def setup_for(model, folder, plane="bf16", **settings):
     config = TrainSection(**{"kl_budget": 0, "max_grad_norm": 1e9} | settings)
-    form, base = Form(plane, config.lora_rank, config.alpha), None
-    describe(model, folder / "description")
+    form, base = WeightFormat(plane, config.lora_rank, config.alpha), None
+    write_description(model, folder / "description")
     if config.lora_rank or config.kl_penalty:
         write_base(model, form, base := folder / "base")
     fields = {"vocabulary": 13, "temperature": 1.0, "max_new_tokens": 12, "seed": 0, "checkpoint": None}
@@ -24,7 +24,7 @@ def setup_for(model, folder, plane="bf16", **settings):
 
 
 def learner_for(model, folder, device="cpu", **settings):
-    return build_learner(setup_for(model, folder, **settings), Ranks(torch.device(device)))
+    return build_policy(setup_for(model, folder, **settings), Ranks(torch.device(device)))
 
 
 def batch(seed=0, groups=3):

@@ -4,10 +4,10 @@ import numpy as np
 
 from russet.environments.config import EnvSection
 from russet.environments.registry import load_environment
-from russet.queues.messages import Spec
-from russet.queues.records import Group, Record, Sample, pack, prompt_digest
+from russet.queues.records import Group
+from russet.queues.text import Completions, Sample, TextRecord, TextSpec, pack_samples, prompt_digest
 
-SPEC = Spec(
+SPEC = TextSpec(
     run="test",
     model="tiny",
     revision="local",
@@ -32,10 +32,10 @@ def sample(tokens=(5, 2), reward=0.0, logprobs=None, stop="stop", mask=None):
 
 
 def record(samples, lease=1, version=0, **fields):
-    headers, arrays = pack(samples) if samples else ([], b"")
+    headers, arrays = pack_samples(samples) if samples else ([], b"")
     usual = {"spec": SPEC.digest, "prompt": prompt_digest([1, 3]), "first_version": version, "last_version": version}
-    return Record(lease=lease, samples=headers, **usual | fields), arrays
+    return TextRecord(lease=lease, samples=headers, **usual | fields), arrays
 
 
 def group(samples, prompt=(1, 9, 3), row=None):
-    return Group(0, row or {"prompt": "p", "answer": "a"}, list(prompt), samples, 0, "worker", 1)
+    return Group(0, row or {"prompt": "p", "answer": "a"}, Completions(list(prompt), samples), 0, "worker", 1)

@@ -10,9 +10,9 @@ from urllib.request import urlopen
 import pytest
 from filelock import FileLock
 
-from russet.files import cache_folder
-from russet.programs import install
-from russet.redis_server import free_port
+from russet.files.cache import cache_folder
+from russet.host.programs import install
+from russet.host.redis_server import free_port
 from tests.support.runs import until
 
 

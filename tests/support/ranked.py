@@ -7,10 +7,10 @@ import orjson
 import safetensors.numpy
 from safetensors.torch import save_file
 
-from russet.trainer.building import Setup, build_learner
 from russet.trainer.checkpoints import Checkpoints, Manifest
-from russet.trainer.masters import Masters
-from russet.trainer.ranks import joining
+from russet.trainer.ranks import process_group
+from russet.trainer.text.building import Setup, build_policy
+from russet.trainer.text.master_weights import MasterWeights
 from tests.support.learners import batch, step
 
 
@@ -25,19 +25,19 @@ def train(learner, folder):
 
 
 if __name__ == "__main__":
-    real_step = Masters.step
+    real_step = MasterWeights.step
 
     def watched_step(self, rate):
         save_file({name: master.grad for name, master in self.values.items()}, folder / f"gradient-{ranks.rank}")
         real_step(self, rate)
 
-    Masters.step = watched_step
-    with joining() as ranks:
+    MasterWeights.step = watched_step
+    with process_group() as ranks:
         for number, folder in enumerate(map(Path, sys.argv[1:]), 2):
             setup = Setup.model_validate_json((folder / "setup").read_bytes())
             if ranks.rank:
-                ranks.follow(lambda setup: build_learner(Setup.model_validate(setup), ranks))
+                ranks.follow(lambda setup: build_policy(Setup.model_validate(setup), ranks))
             else:
-                train(build_learner(ranks.said(setup), ranks), folder)
+                train(build_policy(ranks.broadcast(setup), ranks), folder)
                 if number < len(sys.argv):
-                    ranks.said(None)
+                    ranks.broadcast(None)

@@ -14,7 +14,7 @@ import russet
 from russet.cli import app
 from russet.monitoring.exporter import HELP
 from russet.queues.summary import StepMetrics, Summary
-from russet.recipe import KEYS
+from russet.recipe.schema import KEYS
 from tests.support.runs import ROOT, Run
 from tests.support.tiny import make_model
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import orjson
 import psutil
 
-from russet.files import Journal
-from russet.folder import RunFolder
+from russet.files.journal import Journal
+from russet.run.folder import RunFolder
 from tests.support.tiny import prompts, write_rows
 
 BIN = Path(sys.executable).parent

@@ -12,8 +12,8 @@ import boto3
 import orjson
 from botocore.config import Config
 
-from russet.programs import install
-from russet.redis_server import free_port
+from russet.host.programs import install
+from russet.host.redis_server import free_port
 from tests.support.runs import until
 
 BUCKET = "russet"

@@ -4,7 +4,7 @@ import subprocess
 from contextlib import contextmanager
 from importlib.metadata import distribution
 
-from russet.environments.index import Index, Passage, build_index
+from russet.environments.retrieval.index import Index, Passage, build_index
 from tests.support.runs import BIN
 from tests.support.tiny import make_model, make_tokenizer
 

@@ -6,12 +6,12 @@ import torch
 
 from russet.environments.chat import Tokenizer
 from russet.environments.protocol import Environment, Grade
-from russet.environments.referee import Bounds, Referee
+from russet.environments.token_env import TokenEnv, TokenLimits
 from russet.models.network import Network
 from russet.queues.verdicts import Rejected
-from russet.trainer.audit import Auditor
 from russet.trainer.config import TrainSection
-from russet.trainer.learner import Learner
+from russet.trainer.text.audit import Auditor
+from russet.trainer.text.policy import Policy
 from tests.support.messages import SPEC, group, sample
 from tests.support.tiny import reference_logprobs
 
@@ -25,9 +25,9 @@ class FoxFirst(Environment):
 def setting(tiny):
     network = Network.pretrained(tiny("llama"), 13, torch.device("cpu"))
     auditor = Auditor(
-        Learner(network, TrainSection(), 1.0, 4),
+        Policy(network, TrainSection(), 1.0, 4),
         SPEC,
-        Referee(FoxFirst(), Tokenizer(tiny("llama")), Bounds(13, 64, {2})),
+        TokenEnv(FoxFirst(), Tokenizer(tiny("llama")), TokenLimits(13, 64, {2})),
     )
     auditor.after_update(0)
     drawn = [[5, 6, 2], [7, 8, 9], [3, 3, 4]]
@@ -38,9 +38,7 @@ def setting(tiny):
 
 
 def altered(honest, **changes):
-    return replace(
-        honest, samples=[replace(each, **{k: v(each) for k, v in changes.items()}) for each in honest.samples]
-    )
+    return group([replace(each, **{k: v(each) for k, v in changes.items()}) for each in honest.experience.samples])
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from russet.consumers.engines.choice import load_engine
+from russet.consumers.text.engines.choice import load_engine
 from russet.weights.anchors import open_anchor
-from russet.weights.planes import Form
+from russet.weights.planes import WeightFormat
 from russet.weights.updates import Patch
 from tests.consumers.test_planes import PROMPT, drawn
 from tests.support.learners import batch, learner_for, step
@@ -29,7 +29,7 @@ def test_a_gpu_gives_the_cpus_gradient_and_its_engine_agrees(
     assert {master.device.type for master in gpu.masters.values.values()} == {"cpu" if offload else "cuda"}
 
     monkeypatch.setenv("RUSSET_DEVICE", "cuda")
-    engine = load_engine("torch", tmp_path / "description", 13, Form(plane, rank, 2 * rank))
+    engine = load_engine("torch", tmp_path / "description", 13, WeightFormat(plane, rank, 2 * rank))
     for name, bits in ((open_anchor(tmp_path / "base") if rank else {}) | dict(gpu.plane())).items():
         engine.write(Patch(name, None, bits.reshape(-1)))
     tokens, logprobs = drawn(engine)

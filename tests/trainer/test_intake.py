@@ -3,14 +3,14 @@ import math
 import numpy as np
 import pytest
 
-from russet.queues.records import Record
+from russet.queues.text import TextRecord
 from russet.queues.verdicts import Rejected
-from russet.trainer.intake import check_record
+from russet.trainer.text.intake import check_record
 from tests.support.messages import SPEC, record, sample
 
 
 def checked(made, arrays):
-    return check_record(Record.decode(made.encode()), arrays, SPEC, [1, 3], 2, 4)
+    return check_record(TextRecord.decode(made.encode()), arrays, SPEC, [1, 3], 2, 4)
 
 
 def test_a_record_arrives_bit_for_bit():

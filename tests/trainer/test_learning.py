@@ -8,9 +8,9 @@ from russet.models.network import Network
 from russet.models.scoring import Continuation, score
 from russet.trainer.checkpoints import Checkpoints, Manifest
 from russet.trainer.config import TrainSection
-from russet.trainer.learner import Learner
-from russet.trainer.losses import Tokens, advantages, dppo
-from russet.trainer.packing import examples_of, pack
+from russet.trainer.text.losses import Tokens, advantages, dppo
+from russet.trainer.text.packing import examples_of, pack
+from russet.trainer.text.policy import Policy
 from russet.weights.planes import digest_of
 from tests.support.messages import group, sample
 
@@ -21,7 +21,7 @@ NORM = "model.norm.weight"
 def make(tiny):
     def learner(spread=0.1, **settings):
         network = Network.pretrained(tiny("llama", spread=spread), 13, torch.device("cpu"))
-        return Learner(network, TrainSection(**{"kl_budget": 0, "max_grad_norm": 1e9} | settings), 1.0, 50)
+        return Policy(network, TrainSection(**{"kl_budget": 0, "max_grad_norm": 1e9} | settings), 1.0, 50)
 
     return learner
 

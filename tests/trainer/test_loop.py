@@ -4,12 +4,12 @@ import torch
 
 from russet.models.network import Network
 from russet.queues.batches import Batch, Tally
-from russet.trainer.audit import Auditor
 from russet.trainer.checkpoints import Checkpoints, Manifest
 from russet.trainer.config import EvalSection, TrainSection
 from russet.trainer.history import History
-from russet.trainer.learner import Learner
 from russet.trainer.loop import Trainer
+from russet.trainer.text.audit import Auditor
+from russet.trainer.text.policy import Policy
 from russet.weights.config import WeightsSection
 from russet.weights.publisher import Publisher
 from russet.weights.stores import FolderStore
@@ -39,13 +39,13 @@ class Endless:
 
 def test_a_gradient_that_is_never_finite_publishes_nothing_and_ends_the_run(tiny, tmp_path):
     network, groups, heads = Network.pretrained(tiny("llama"), 13, torch.device("cpu")), Endless(), []
-    learner = Learner(network, TrainSection(), 1.0, 4)
+    learner = Policy(network, TrainSection(), 1.0, 4)
     network.parameters["model.norm.weight"].register_hook(lambda grad: grad * math.nan)
     store = FolderStore(tmp_path / "store")
     publisher = Publisher(store, WeightsSection(), tmp_path, 5, lambda head, _: heads.append(head), heads.append)
     parts = (
         learner,
-        Auditor(learner, SPEC, referee=None),
+        Auditor(learner, SPEC, token_env=None),
         groups,
         publisher,
         Checkpoints(tmp_path),

@@ -10,13 +10,15 @@ import torch
 import transformers
 
 from russet.trainer.config import TrainSection
-from russet.trainer.losses import LOSSES
 from russet.trainer.schedules import learning_rate
+from russet.trainer.text.losses import LOSSES
 from tests.support.learners import batch, learner_for, step
 
 
 def plain_logprobs(model, group, sample):
-    logits = model(torch.tensor([[*group.prompt_tokens, *sample.tokens]])).logits[0, len(group.prompt_tokens) - 1 : -1]
+    logits = model(torch.tensor([[*group.experience.prompt_tokens, *sample.tokens]])).logits[
+        0, len(group.experience.prompt_tokens) - 1 : -1
+    ]
     return logits.log_softmax(-1)[range(len(sample.tokens)), sample.tokens.tolist()]
 
 
@@ -36,7 +38,7 @@ def spread_batch(model):
     """The workers' log-probabilities are near the model's for some samples, and far on either side for others."""
     rng, groups = np.random.default_rng(0), batch(groups=8)
     for group in groups:
-        for sample in group.samples:
+        for sample in group.experience.samples:
             noise = rng.normal(rng.choice([0, -2, 0.5]), 1, len(sample.tokens)) * rng.choice([0.02, 1])
             sample.logprobs[:] = np.minimum(0, plain_logprobs(model, group, sample).detach().numpy() + noise)
     return groups
@@ -70,8 +72,8 @@ def test_a_loss_and_its_gradient_are_the_plain_ones(models, loss, penalty):
     learner, model, start = models(loss=loss, kl_penalty=penalty)
     groups, total = spread_batch(model), 0
     for group in groups:
-        mean = sum(each.reward for each in group.samples) / 4
-        for sample in group.samples:
+        mean = sum(each.reward for each in group.experience.samples) / 4
+        for sample in group.experience.samples:
             now, first = (plain_logprobs(each, group, sample)[sample.mask] for each in (model, start))
             workers = sample.logprobs[sample.mask].tolist()
             ratio = (sum(a - b for a, b in zip(now, workers, strict=True)) / len(now)).exp()
@@ -98,7 +100,7 @@ def test_grpo_and_gspo_are_trls_with_no_dual_clip(models, ours, theirs):
 
     learner, model, start = models(dual_clip=1e9, **ours)
     groups = spread_batch(model)
-    pairs = [(group, sample) for group in groups for sample in group.samples]
+    pairs = [(group, sample) for group in groups for sample in group.experience.samples]
 
     def padded(rows):
         return torch.nn.utils.rnn.pad_sequence([torch.as_tensor(row) for row in rows], batch_first=True)
@@ -106,7 +108,7 @@ def test_grpo_and_gspo_are_trls_with_no_dual_clip(models, ours, theirs):
     rewards = torch.tensor([sample.reward for _, sample in pairs]).view(-1, 4)
     divisor = rewards.std(1, keepdim=True) + 1e-4 if ours.get("scale_rewards") else 1
     inputs = {
-        "prompt_ids": padded(group.prompt_tokens for group, _ in pairs),
+        "prompt_ids": padded(group.experience.prompt_tokens for group, _ in pairs),
         "prompt_mask": torch.ones(len(pairs), 3, dtype=torch.long),
         "completion_ids": padded(sample.tokens for _, sample in pairs).long(),
         "completion_mask": padded(np.ones_like(sample.tokens) for _, sample in pairs).long(),

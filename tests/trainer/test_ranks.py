@@ -9,10 +9,10 @@ import safetensors.numpy
 import torch
 from safetensors.torch import load_file
 
-from russet.redis_server import free_port
-from russet.trainer.building import build_learner
+from russet.host.redis_server import free_port
 from russet.trainer.checkpoints import Checkpoints
 from russet.trainer.ranks import Ranks
+from russet.trainer.text.building import build_policy
 from russet.weights.planes import digest_of
 from tests.support.learners import RATE, batch, setup_for, step
 from tests.support.runs import BIN, ROOT
@@ -44,7 +44,7 @@ def test_two_ranks_give_the_one_rank_gradient_and_their_checkpoint_resumes_on_on
     subprocess.run(torchrun("tests.support.ranked", *setups), cwd=ROOT, check=True, timeout=200)
 
     for folder, setup in setups.items():
-        learner = build_learner(setup, alone)
+        learner = build_policy(setup, alone)
         step(learner, batch(0))
         gradient, shares = learner.backward(batch(1)), [load_file(folder / f"gradient-{rank}") for rank in (0, 1)]
         for name, master in learner.masters.values.items():
@@ -59,7 +59,7 @@ def test_two_ranks_give_the_one_rank_gradient_and_their_checkpoint_resumes_on_on
         assert (update["step_share"] < 1) == bool(setup.train.kl_budget)
 
         checkpoint = Checkpoints(folder / "checkpoints").latest()
-        resumed = build_learner(setup.model_copy(update={"checkpoint": checkpoint, "model": None}), alone)
+        resumed = build_policy(setup.model_copy(update={"checkpoint": checkpoint, "model": None}), alone)
         assert len(checkpoint.manifest.shards) == 2
         assert digest_of(dict(resumed.plane())) == digest_of(safetensors.numpy.load_file(folder / "plane"))
         assert resumed.score(batch(2)[0]).tolist() == pytest.approx(scores, abs=1e-5)

@@ -1,4 +1,4 @@
-from russet.weights.chain import Link, anchor_due, from_listing, obsolete, route
+from russet.weights.chain import StoredObject, anchor_due, from_listing, obsolete, route
 
 
 def digest(version):
@@ -6,11 +6,11 @@ def digest(version):
 
 
 def anchor(version):
-    return Link(version=version, digest=digest(version), bytes=100)
+    return StoredObject(version=version, digest=digest(version), bytes=100)
 
 
 def delta(version, size=30):
-    return Link(version=version, digest=digest(version), base=digest(version - 1), bytes=size)
+    return StoredObject(version=version, digest=digest(version), base=digest(version - 1), bytes=size)
 
 
 CHAIN = [anchor(0), *map(delta, range(1, 6)), anchor(5), delta(6)]

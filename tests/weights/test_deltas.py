@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from russet.weights import deltas
 from russet.weights.anchors import open_anchor, write_anchor
 from russet.weights.deltas import Delta, DeltaWriter
-from russet.weights.planes import Mismatch, digest_of, narrowed
+from russet.weights.planes import Mismatch, digest_of, float32_to_bf16
 from russet.weights.updates import stage_anchor, stage_deltas
 
 
@@ -43,7 +43,7 @@ def test_a_training_step_survives_on_either_plane(tmp_path_factory, rate, spread
     rng, path = np.random.default_rng(seed), tmp_path_factory.getbasetemp() / "delta"
     before = rng.normal(0, spread, 20_000).astype(np.float32)
     after = before + rng.normal(0, rate, len(before)).astype(np.float32)
-    for form in (narrowed, lambda values: (values * 3000).astype(np.int64).astype(np.uint8)):
+    for form in (float32_to_bf16, lambda values: (values * 3000).astype(np.int64).astype(np.uint8)):
         old, new = form(before), form(after)
         assert (applied(path, encoded(old, new), old, new) == new).all()
 
@@ -55,7 +55,7 @@ def test_tensors_that_share_frames_survive_in_any_order_and_from_several_writers
     for name in "abcdefgh":
         before = rng.normal(0, 0.1, rng.integers(1, 9000)).astype(np.float32)
         after = before + rng.normal(0, rng.choice([0, 1e-6, 3e-6, 1e-2]), len(before)).astype(np.float32)
-        form = narrowed if name < "g" else lambda values: (values * 3000).astype(np.int64).astype(np.uint8)
+        form = float32_to_bf16 if name < "g" else lambda values: (values * 3000).astype(np.int64).astype(np.uint8)
         old[name], new[name] = form(before), form(after)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(deltas, "FRAME", frame)

@@ -3,12 +3,12 @@ import io
 import pytest
 
 from russet.errors import UserError
-from russet.weights.ownership import Owned
+from russet.weights.ownership import ClaimedStore
 from russet.weights.stores import FolderStore, StoreError
 
 
 def test_a_live_trainer_keeps_another_out_and_one_that_has_ended_does_not(tmp_path):
-    first, second = Owned(FolderStore(tmp_path), "a"), Owned(FolderStore(tmp_path), "b")
+    first, second = ClaimedStore(FolderStore(tmp_path), "a"), ClaimedStore(FolderStore(tmp_path), "b")
     assert first.wait_until_free() == second.wait_until_free() == 0
     first.claim(1, 3, pytest.fail)
     with pytest.raises(UserError, match="Another trainer has just taken"):
@@ -20,7 +20,7 @@ def test_a_live_trainer_keeps_another_out_and_one_that_has_ended_does_not(tmp_pa
 
 
 def test_a_trainer_that_wakes_after_a_takeover_changes_nothing(tmp_path):
-    sleeper, successor, lost = Owned(FolderStore(tmp_path), "z"), Owned(FolderStore(tmp_path), "a"), []
+    sleeper, successor, lost = ClaimedStore(FolderStore(tmp_path), "z"), ClaimedStore(FolderStore(tmp_path), "a"), []
     sleeper.claim(1, 0.3, lambda: lost.append(True))
     sleeper._closing.set()
     successor.claim(successor.wait_until_free() + 1, 30, pytest.fail)

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from russet.errors import UserError
-from russet.redis_server import free_port
+from russet.host.redis_server import free_port
 from russet.weights.anchors import open_anchor
 from russet.weights.config import WeightsSection
 from russet.weights.downloads import Missing, download
 from russet.weights.publisher import Publisher
-from russet.weights.stores import R2_VARIABLES, StoreError, default_location, open_store, probe
+from russet.weights.stores import R2_VARIABLES, StoreError, check_writable, default_location, open_store
 from tests.support.runs import until
 from tests.support.s3 import BUCKET, serving, strict_front
 
@@ -22,7 +22,7 @@ def store(request, tmp_path, run_id):
 
 
 def test_objects_are_stored_listed_fetched_by_url_and_deleted(store, tmp_path):
-    probe(store)
+    check_writable(store)
     store.put("a/one", io.BytesIO(b"12345"))
     store.put("ab/two", io.BytesIO(b""))
     download(store.url("a/one"), tmp_path / "copy")
@@ -80,6 +80,6 @@ def test_a_store_that_is_not_fully_described_is_refused(location, environ, messa
 
 def test_a_wrong_secret_and_a_dead_endpoint_name_their_cures(s3_server):
     with pytest.raises(StoreError, match="Check the secret key"):
-        probe(open_store(f"s3://{BUCKET}", "run", s3_server | {"AWS_SECRET_ACCESS_KEY": "wrong"}))
+        check_writable(open_store(f"s3://{BUCKET}", "run", s3_server | {"AWS_SECRET_ACCESS_KEY": "wrong"}))
     with pytest.raises(StoreError, match="Check the endpoint"):
-        probe(open_store("s3://b", "run", s3_server | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{free_port()}"}))
+        check_writable(open_store("s3://b", "run", s3_server | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{free_port()}"}))

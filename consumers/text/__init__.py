@@ -1,0 +1,1 @@
+"""The worker's side of the text workload: sampling episodes from a language model."""

@@ -1,0 +1,1 @@
+"""Running an environment in another process or behind HTTP."""

@@ -1,0 +1,1 @@
+"""The BM25 index behind the search environment."""

@@ -1,0 +1,1 @@
+"""`russet eval`: scoring local models and endpoints on the same prompts."""

@@ -1,0 +1,163 @@
+"""What the text workload adds to the wire: its spec, its tasks, and records of sampled tokens."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+import xxhash
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field
+
+from russet.errors import brief
+from russet.queues.messages import Note, Spec, Task
+from russet.queues.records import Group, Record
+from russet.queues.verdicts import Rejected, Verdict
+
+PROBED_POSITIONS = 8
+PROBE_TOP_K = 16
+"""The head's reference has the top log-probabilities at each of the probe's last few positions."""
+
+StopReason = Literal["stop", "length"]
+_DTYPES: dict[str, type[np.generic]] = {"tokens": np.int32, "logprobs": np.float32, "mask": np.bool_}
+
+
+class TextSpec(Spec):
+    """The spec of a run that trains a language model."""
+
+    vocabulary: int
+    """Ids from here up have logits but no token. Both sides leave them out of the softmax."""
+    context: int
+    stop_ids: list[int]
+    group_size: int
+    max_new_tokens: int
+    temperature: float
+    env: dict[str, Any]
+    env_info: dict[str, Any]
+    """What the trainer's environment says of itself. A worker's copy must say the same."""
+    index_bytes: int = 0
+    """The size of the environment's search index, if the store has it."""
+    probe: list[int]
+    """The tokens on which a worker checks its engine against the head's reference."""
+
+    @classmethod
+    def of(cls, spec: Spec) -> "TextSpec":
+        """Validate the text fields of a spec that was read from the head."""
+        return cls.model_validate(spec.model_dump())
+
+    def sample_limit(self, prompt: list[int]) -> int:
+        """Return the most tokens that may follow this prompt, tool output included."""
+        return min(self.max_new_tokens, self.context - len(prompt))
+
+
+class TextTask(Task):
+    """A leased prompt, already tokenised by the trainer."""
+
+    tokens: list[int]
+    max_new_tokens: int
+
+    @classmethod
+    def of(cls, task: Task) -> "TextTask":
+        """Validate the text fields of a task that was read from a job."""
+        return cls.model_validate(dict(task))
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One graded completion."""
+
+    tokens: NDArray[np.int32]
+    """The ids that follow the prompt, exactly as they were drawn."""
+    logprobs: NDArray[np.float32]
+    mask: NDArray[np.bool_]
+    """True for the model's own tokens, which have a loss, and false for the environment's."""
+    reward: float
+    outcome: str
+    stop: StopReason
+
+
+class SampleHeader(BaseModel):
+    """The part of a sample that travels as JSON."""
+
+    length: Annotated[int, Field(ge=1, lt=2**31)]
+    reward: float | None
+    """JSON has no NaN or infinity: they arrive as null."""
+    outcome: Annotated[str, Field(max_length=40)]
+    stop: StopReason
+
+
+class TextRecord(Record):
+    """The header of a group of completions."""
+
+    model_config = ConfigDict(title="record")
+
+    prompt: Note
+    """The digest of the tokens that the samples follow."""
+    samples: list[SampleHeader] = Field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Completions:
+    """The text workload's `Experience`: a prompt's tokens, and the samples that follow them."""
+
+    prompt_tokens: list[int]
+    samples: list[Sample]
+
+    @property
+    def useful(self) -> bool:
+        """Whether the rewards differ. Equal ones give every sample an advantage of 0."""
+        return len(set(self.rewards)) > 1
+
+    @property
+    def steps(self) -> int:
+        """The number of tokens that the model sampled."""
+        return sum(int(np.count_nonzero(sample.mask)) for sample in self.samples)
+
+    @property
+    def rewards(self) -> list[float]:
+        return [sample.reward for sample in self.samples]
+
+    @property
+    def outcomes(self) -> list[str]:
+        return [sample.outcome for sample in self.samples]
+
+    @property
+    def truncated(self) -> list[bool]:
+        return [sample.stop == "length" for sample in self.samples]
+
+
+TextGroup = Group[Completions]
+
+
+def prompt_digest(tokens: list[int]) -> str:
+    """Hash a prompt's token ids, so that a record can prove which prompt it answers."""
+    return xxhash.xxh3_64_hexdigest(np.array(tokens, "<i8").tobytes())
+
+
+def pack_samples(samples: list[Sample]) -> tuple[list[SampleHeader], bytes]:
+    """Split samples into a record's JSON headers and one safetensors body, in which they lie end to end."""
+    headers = [SampleHeader(length=len(s.tokens), reward=s.reward, outcome=s.outcome, stop=s.stop) for s in samples]
+    arrays = {name: np.concatenate([getattr(sample, name) for sample in samples]) for name in _DTYPES}
+    return headers, safetensors.numpy.save(arrays)
+
+
+def unpack_samples(record: TextRecord, body: bytes) -> list[Sample]:
+    """Rebuild the samples that `pack_samples` split. Raises Rejected if the body does not match the headers."""
+    try:
+        arrays = safetensors.numpy.load(body)
+    except (safetensors.SafetensorError, LookupError, TypeError, AttributeError, ValueError) as error:
+        raise Rejected(Verdict.MALFORMED, f"its arrays cannot be read: {brief(error)}") from error
+    total = sum(header.length for header in record.samples)
+    for name, dtype in _DTYPES.items():
+        if name not in arrays or arrays[name].dtype != dtype or arrays[name].shape != (total,):
+            raise Rejected(Verdict.MALFORMED, f"`{name}` is not {total} values of {dtype.__name__}")
+    arrays["mask"] = arrays["mask"].view(np.uint8) != 0  # Any byte can arrive as a bool.
+    samples = []
+    start = 0
+    for header in record.samples:
+        tokens, logprobs, mask = (arrays[name][start : start + header.length] for name in _DTYPES)
+        reward = float("nan") if header.reward is None else header.reward
+        samples.append(Sample(tokens, logprobs, mask, reward, header.outcome, header.stop))
+        start += header.length
+    return samples

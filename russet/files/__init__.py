@@ -1,0 +1,1 @@
+"""Reading users' text files, and writing files that survive a crash."""

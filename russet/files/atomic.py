@@ -1,0 +1,55 @@
+"""Writing files and folders so that a crash leaves the old one or the new one."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from russet.errors import UserError, brief
+
+
+@contextmanager
+def atomic_write(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[BinaryIO]:
+    """A file that takes `path`'s place only once it is whole. `durable` makes it survive a power cut too."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+        if durable:
+            fsync_path(partial)
+        partial.replace(path)
+        if durable:
+            fsync_path(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def fsync_path(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def atomic_folder(path: Path, replace: bool = False) -> Iterator[Path]:
+    """A folder to fill, which appears at `path` only once it is whole."""
+    path = path.expanduser().resolve()
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        if not replace and path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise UserError(f"{path} already exists. Give a new or empty folder.")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        yield partial
+        if replace:
+            shutil.rmtree(path, ignore_errors=True)
+        partial.replace(path)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {brief(error)}. Check its free space and permissions.") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

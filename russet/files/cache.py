@@ -1,0 +1,10 @@
+"""Where russet keeps what it can download again."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("RUSSET_CACHE") or platformdirs.user_cache_path("russet"))

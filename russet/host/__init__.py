@@ -1,0 +1,1 @@
+"""Programs on this machine: child processes, the embedded Redis, and launchd or systemd services."""

@@ -1,0 +1,1 @@
+"""Recipes: their schema, the bundled ones, and TRL's YAML."""

@@ -1,0 +1,1 @@
+"""Other people's machines: joining a run with an invite, and the TLS proxy that they connect to."""

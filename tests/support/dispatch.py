@@ -1,0 +1,98 @@
+"""A dispatcher on a clock that the test moves, with workers that the test plays."""
+
+from russet.producers.config import QueueSection, VerifySection
+from russet.producers.dispatch.admission import AdmissionWindow
+from russet.producers.dispatch.dispatcher import Dispatcher, Rules
+from russet.producers.dispatch.fleet import Fleet
+from russet.producers.dispatch.ledger import Ledger, LedgerSnapshot
+from russet.producers.dispatch.planner import Planner
+from russet.producers.dispatch.trust import Trust
+from russet.queues.messages import Heartbeat
+from russet.queues.summary import Summary
+from russet.trainer.text.intake import check_record
+from tests.support.messages import SPEC, record, sample
+
+
+class Played:
+    def __init__(self, bench, name, groups):
+        self.bench, self.name, self.slots = bench, name, groups * SPEC.group_size
+        self.boot, self.pulse, self.last_job, self.version = 0, 0, 0, bench.window.head
+        self.tasks, self.began, self.told = {}, {}, []
+
+    @property
+    def prompts(self):
+        return [task.prompt["id"] for task in self.tasks.values()]
+
+    def beat(self, stalled=False, **fields):
+        self.pulse += not stalled
+        state = {"spec": SPEC.digest, "version": self.version, "slots": self.slots, "last_job": self.last_job}
+        state |= {"holding": {lease: self.began[lease] for lease in self.tasks}, "pulse": self.pulse} | fields
+        beat = Heartbeat(term=self.bench.term, worker=self.name, name=self.name, boot=str(self.boot), **state)
+        self.bench.dispatcher.on_heartbeat(beat, self.bench.now)
+
+    def receive(self, job):
+        self.last_job = job.number
+        self.told += [job.refusal] if job.refusal else []
+        for task in job.tasks:
+            self.tasks[task.lease], self.began[task.lease] = task, self.version
+        for lease, reason in job.withdrawn.items():
+            self.tasks.pop(lease, None)
+            self.told.append(reason)
+
+    def finish(self, prompt=None, flat=False, **fields):
+        """Send the record for one prompt, or for the first in hand. Returns it, for sending again."""
+        lease = next(lease for lease, task in self.tasks.items() if prompt in (None, task.prompt["id"]))
+        samples = [sample(reward=float(index and not flat)) for index in range(self.tasks.pop(lease).samples)]
+        made = record(samples, lease, self.began[lease], **fields)
+        self.send(made)
+        return made
+
+    def send(self, made):
+        self.bench.dispatcher.on_record(self.name, made[0].encode(), made[1], self.bench.now)
+
+    def restart(self):
+        self.boot, self.tasks, self.last_job = self.boot + 1, {}, 0
+        self.beat()
+
+
+class Bench:
+    def __init__(self, prompts=100, per_step=2, staleness=1, cut=None, step=0, version=0, term=1, **queue):
+        self.now, self.term, self.workers, self.history = 0.0, term, {}, []
+        self.ledger, self.fleet = Ledger(cut or LedgerSnapshot(), prompts), Fleet(Summary(run="test"))
+        self.window = AdmissionWindow(per_step, staleness, 10**6, step)
+        self.window.move_head(version)
+        rules = Rules(term, 0, SPEC, QueueSection(**queue), check_record)
+        self.dispatcher = Dispatcher(rules, self.ledger, self.fleet, self.window, Trust(VerifySection()))
+        self.planner = Planner(self.dispatcher)
+
+    def worker(self, name="a", groups=100):
+        worker = self.workers[name] = Played(self, name, groups)
+        worker.beat()
+        return worker
+
+    def turn(self, seconds=0.0, starved=False, delivered=True):
+        self.now += seconds
+        for number in self.ledger.unread(20):
+            self.ledger.read(number, {"id": number}, [1, 3])
+        self.dispatcher.tick(self.now)
+        for name, job in self.planner.plan(self.now, starved):
+            if delivered and job.boot == str(self.workers[name].boot):
+                self.workers[name].receive(job)
+
+    def step(self, *following):
+        """Train a batch if there is one, and let these workers load the new version."""
+        if batch := self.dispatcher.take():
+            self.dispatcher.settle(batch)
+            self.history += [group.prompt_id for group in batch.groups]
+            self.window.move_head(self.window.head + 1)
+        for worker in following:
+            worker.version = self.window.head
+            worker.beat()
+        return batch
+
+    @property
+    def verdicts(self):
+        return [receipt.verdict for _, receipt in self.fleet.receipts]
+
+    def attempts(self):
+        return sum(attempts for attempts, _ in self.ledger.cut().unsettled.values())
