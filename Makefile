@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Setup compiles nothing, since most of torch is never imported. What is imported must then be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup test lint quickstart boards bench
+.PHONY: setup lint check test quick-tests all-tests quickstart boards bench
 
 setup: .venv/.installed
 
@@ -21,9 +21,20 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# More processes than two cores, since the tests of whole runs often wait.
-test: lint
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+# Lint, types and the tests that are not marked `slow`, side by side.
+check: setup
+	$(MAKE) --jobs 2 lint quick-tests
+
+# Lint, types and every test, side by side.
+test: setup
+	$(MAKE) --jobs 2 lint all-tests
+
+quick-tests: setup
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
+
+# More processes than two cores, since the tests of whole runs often wait. They are handed out singly, slow ones first.
+all-tests: setup
+	$(BIN)/pytest --numprocesses 3 --dist load --maxschedchunk 1
 
 # About 90 minutes on two cores. `make bench ROUNDS=1` takes a third as long.
 bench: setup
