@@ -1,1 +1,1 @@
-"""`russet eval`: scoring local models and endpoints on the same prompts."""
+"""Scoring outside a run: local models and endpoints for `russet eval`, and ready completions for `russet grade`."""

@@ -1,4 +1,4 @@
-"""`russet eval`: models by name, played on the same prompts."""
+"""Finding the model that a name stands for, and sampling it: on this machine's engine, or through an endpoint."""
 
 import functools
 import os
@@ -8,116 +8,128 @@ from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
-import orjson
-
 from russet.consumers.text.standalone import Model, Standalone, model_in
 from russet.environments.protocol import BadPrompt, BadReward, Environment, Prompt
 from russet.environments.token_env import Transcript
 from russet.errors import UserError, brief
 from russet.evaluation.endpoint import Endpoint
-from russet.evaluation.scores import Attempt, Estimate, Scores
+from russet.evaluation.scores import Attempt
 from russet.models.source import locate_model
-from russet.monitoring.terminal import printable
 from russet.run.client import FolderClient, RunClient
 
-REQUESTS = 8
-"""Prompts that an endpoint is asked at once."""
-Played = Iterator[tuple[int, list[Attempt]]]
-"""Each prompt's number and samples, as they finish."""
+CONCURRENT_PROMPTS = 8
+"""How many prompts are sent to an endpoint at once."""
+FinishedGroups = Iterator[tuple[int, list[Attempt]]]
+"""Each prompt's index and its graded samples, in the order in which they finish."""
 
 
 @dataclass(frozen=True)
-class Exam:
+class EvalTask:
+    """The environment, prompts and sampling settings that every model in an evaluation is given."""
+
     environment: Environment
     prompts: Sequence[Prompt]
     samples: int
     temperature: float
     max_new_tokens: int
     seed: int
-    tags: bool
+    tools_as_tags: bool
+    """Whether tools are offered as plain tags, and not through the model's own tool calling."""
 
 
-def candidate(name: str, exam: Exam) -> Callable[[], Played]:
-    """Checks the name now, so that a mistake in the second is found before the first is played."""
+@dataclass(frozen=True)
+class Candidate:
+    """A model to be scored. Its weights are neither downloaded nor loaded until `sample` is iterated."""
+
+    name: str
+    sample: Callable[[], FinishedGroups]
+
+
+@dataclass(frozen=True)
+class RunVersion:
+    """A run's folder and one of its weight versions. None means the last."""
+
+    client: FolderClient
+    version: int | None
+
+
+def candidate_from_name(name: str, task: EvalTask) -> Candidate:
+    """Resolve URL[#NAME], RUN_DIR[@VERSION], a model's folder or a Hub name. Raises if there is no such model."""
     if name.startswith(("http://", "https://")):
-        endpoint = Endpoint(name, os.environ.get("OPENAI_API_KEY"), exam.environment, exam.tags)
-        return functools.partial(_by_endpoint, endpoint, exam)
-    if found := run_named(name):
-        return run_candidate(*found, exam)
+        endpoint = Endpoint(name, os.environ.get("OPENAI_API_KEY"), task.environment, task.tools_as_tags)
+        return Candidate(name, functools.partial(_sample_endpoint, endpoint, task))
+    if found := parse_run_name(name):
+        return candidate_from_run(name, found.client, found.version, task)
     source = locate_model(name, "main")
-    return lambda: _by_engine(lambda scratch: model_in(source.fetch(), scratch), exam)
+    return Candidate(name, lambda: _sample_locally(lambda scratch: model_in(source.fetch(), scratch), task))
 
 
-def run_named(name: str) -> tuple[FolderClient, int | None] | None:
-    """For a run's folder, perhaps with @VERSION."""
-    folder, at, version = name.rpartition("@")
-    for path, number in ((name, None), *([(folder, int(version))] if at and version.isdecimal() else [])):
-        if os.path.exists(os.path.join(os.path.expanduser(path), "run.json")):
-            return FolderClient(Path(path)), number
-    return None
+def candidate_from_run(name: str, run: RunClient, version: int | None, task: EvalTask) -> Candidate:
+    """Return a candidate for one version of a run's published weights, or for the last if `version` is None."""
 
-
-def run_candidate(access: RunClient, version: int | None, exam: Exam) -> Callable[[], Played]:
-    def published(scratch: Path) -> Model:
-        versions, description = access.versions(), scratch / "description"
+    def fetch_version(scratch: Path) -> Model:
+        versions = run.versions()
+        description = scratch / "description"
         tensors = versions.fetch(versions.last if version is None else version, scratch, description)
         return Model(description, tensors.items(), versions.form)
 
-    return functools.partial(_by_engine, published, exam)
+    return Candidate(name, functools.partial(_sample_locally, fetch_version, task))
 
 
-def _by_engine(fetch: Callable[[Path], Model], exam: Exam) -> Played:
+def parse_run_name(name: str) -> RunVersion | None:
+    """Parse a model's name as RUN_DIR or RUN_DIR@VERSION. Returns None if it names no run's folder."""
+    if _holds_a_run(name):  # A folder's own name may contain an @.
+        return RunVersion(FolderClient(Path(name)), None)
+    folder, at, version = name.rpartition("@")
+    if at and version.isdecimal() and _holds_a_run(folder):
+        return RunVersion(FolderClient(Path(folder)), int(version))
+    return None
+
+
+def _holds_a_run(folder: str) -> bool:
+    """Return whether `folder` has a run.json. Any text may be given, even a URL too long to be a path."""
+    return os.path.exists(os.path.join(os.path.expanduser(folder), "run.json"))
+
+
+def _sample_locally(fetch: Callable[[Path], Model], task: EvalTask) -> FinishedGroups:
+    """Load a model into this machine's engine, and yield each prompt's graded samples as they finish.
+
+    `fetch` gets the model, given a scratch folder that is deleted once the model is loaded.
+    """
     with tempfile.TemporaryDirectory() as scratch:
-        model = Standalone(fetch(Path(scratch)), exam.environment, exam.max_new_tokens, exam.tags)
-    tasks = []
-    for number, prompt in enumerate(exam.prompts):
+        model = Standalone(fetch(Path(scratch)), task.environment, task.max_new_tokens, task.tools_as_tags)
+    jobs = []
+    for number, prompt in enumerate(task.prompts):
         try:
-            tasks.append(model.task(number, prompt, exam.samples, exam.seed * len(exam.prompts) + number))
+            jobs.append(model.task(number, prompt, task.samples, task.seed * len(task.prompts) + number))
         except BadPrompt as error:
-            raise _unscored(prompt, error) from error
-    for rollout in model.play(tasks, exam.temperature):
+            raise _cannot_score_error(prompt, error) from error
+    for rollout in model.play(jobs, task.temperature):
         if rollout.error:
-            raise _unscored(rollout.task.prompt, rollout.error)
-        rows = [(row.result, Transcript(row.tokens, row.mask)) for row in rollout.rows if row.result]
-        yield (
-            rollout.task.lease,
-            [Attempt(by.grade, by.stop == "length", model.token_env.pieces(row)) for by, row in rows],
-        )
+            raise _cannot_score_error(rollout.task.prompt, rollout.error)
+        attempts = []
+        for row in rollout.rows:
+            if row.result:
+                turns = model.token_env.pieces(Transcript(row.tokens, row.mask))
+                attempts.append(Attempt(row.result.grade, row.result.stop == "length", turns))
+        yield rollout.task.lease, attempts
 
 
-def _by_endpoint(endpoint: Endpoint, exam: Exam) -> Played:
-    def play(number: int) -> tuple[int, list[Attempt]]:
-        prompt, seed = exam.prompts[number], exam.seed * exam.samples % 2**31
+def _sample_endpoint(endpoint: Endpoint, task: EvalTask) -> FinishedGroups:
+    """Send the prompts to an endpoint from a pool of threads, and yield each one's graded samples as they finish."""
+    seed = task.seed * task.samples % 2**31
+
+    def sample_prompt(number: int) -> tuple[int, list[Attempt]]:
+        prompt = task.prompts[number]
         try:
-            return number, endpoint.play(prompt, exam.samples, exam.temperature, exam.max_new_tokens, seed)
+            return number, endpoint.play(prompt, task.samples, task.temperature, task.max_new_tokens, seed)
         except (BadPrompt, BadReward) as error:
-            raise _unscored(prompt, error) from error
+            raise _cannot_score_error(prompt, error) from error
 
-    with ThreadPool(REQUESTS) as pool:
-        yield from pool.imap_unordered(play, range(len(exam.prompts)))
+    with ThreadPool(CONCURRENT_PROMPTS) as pool:
+        yield from pool.imap_unordered(sample_prompt, range(len(task.prompts)))
 
 
-def _unscored(prompt: Prompt, error: Exception) -> UserError:
+def _cannot_score_error(prompt: Prompt, error: Exception) -> UserError:
+    """Build the error that ends an evaluation when one prompt cannot be sampled or graded."""
     return UserError(f"The prompt {str(prompt['prompt'])[:60]!r} cannot be scored: {brief(error)}. Mend that first.")
-
-
-def trace_lines(model: str, prompts: Sequence[Prompt], groups: Sequence[Sequence[Attempt]]) -> Iterator[bytes]:
-    for number, (prompt, group) in enumerate(zip(prompts, groups, strict=True)):
-        for sample, each in enumerate(group):
-            row = {"model": model, "number": number, "sample": sample, "prompt": prompt["prompt"]}
-            row |= {"answer": prompt.get("answer"), "completion": each.turns[-1]["content"], "turns": each.turns}
-            yield orjson.dumps(row | {"reward": each.grade.reward, "outcome": each.outcome}) + b"\n"
-
-
-def lines(results: Sequence[Scores], gap: Estimate | None) -> Iterator[str]:
-    for scores in results:
-        total = sum(scores.outcomes.values())
-        yield printable(scores.model)
-        for k, each in scores.pass_at.items():
-            yield f"  {f'pass@{k}':9} {each.value:.3f}  (95% interval {each.low:.3f} to {each.high:.3f})"
-        yield f"  reward    {scores.reward:.3f}"
-        counts = (f"{printable(name)} {count} ({count / total:.0%})" for name, count in scores.outcomes.items())
-        yield f"  outcomes  {', '.join(counts)}"
-    if gap:
-        verdict = "which includes no difference" if gap.low <= 0 <= gap.high else "a real difference"
-        yield f"Second less first: {gap.value:+.3f} pass@1  (95% interval {gap.low:+.3f} to {gap.high:+.3f}, {verdict})"

@@ -1,4 +1,4 @@
-"""What an evaluation's samples add up to."""
+"""The statistics of an evaluation: choosing its prompts, pass@k, and confidence intervals."""
 
 import heapq
 import math
@@ -12,28 +12,38 @@ import xxhash
 from russet.environments.protocol import Grade
 
 Z = 1.96
-"""For 95% intervals."""
+"""The normal quantile for a two-sided 95% interval."""
 
 
 @dataclass(frozen=True)
 class Attempt:
+    """One graded sample of a model on a prompt."""
+
     grade: Grade
-    cut: bool
+    truncated: bool
+    """Whether it reached the token limit."""
     turns: list[dict[str, str]]
+    """The model's and the environment's turns, each with its `role` and `content`."""
 
     @property
     def right(self) -> bool:
-        """A grader that names no outcome passes a sample by giving it at least 1."""
+        """Whether the sample passes: its outcome is `right`, or its grader named none and gave it at least 1."""
         return self.grade.outcome == "right" or (self.grade.outcome == "graded" and self.grade.reward >= 1)
 
     @property
     def outcome(self) -> str:
-        named = "wrong" if self.grade.outcome == "graded" else self.grade.outcome
-        return "right" if self.right else "cut_off" if self.cut else named
+        """The label under which the sample is counted: `right`, `cut_off`, the grader's own label, or else `wrong`."""
+        if self.right:
+            return "right"
+        if self.truncated:
+            return "cut_off"
+        return "wrong" if self.grade.outcome == "graded" else self.grade.outcome
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A measured value, with its 95% confidence interval."""
+
     value: float
     low: float
     high: float
@@ -41,49 +51,64 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Scores:
+    """One model's results over all the prompts."""
+
     model: str
     pass_at: dict[int, Estimate]
+    """pass@k, for k = 1 and for k = the number of samples drawn for each prompt."""
     reward: float
+    """The mean over all samples."""
     outcomes: dict[str, int]
+    """How many samples had each outcome, commonest first."""
 
 
-def choose(lines: Iterable[bytes], count: int, seed: int) -> list[bytes]:
-    """The same prompts whatever their order in the file. A larger count only adds to them."""
+def choose_prompts(lines: Iterable[bytes], count: int, seed: int) -> list[bytes]:
+    """Choose `count` of the lines pseudo-randomly, by taking those with the lowest seeded hashes.
+
+    The choice does not depend on the lines' order, and a larger count only adds to it.
+    """
     return heapq.nsmallest(count, lines, key=lambda line: xxhash.xxh3_64_intdigest(line, seed))
 
 
 def pass_at(k: int, samples: int, right: int) -> float:
-    """The chance that k of the samples include a right one (Chen et al., 2021)."""
+    """Estimate one prompt's pass@k: the chance that k of its samples include a right one (Chen et al., 2021)."""
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
-def proportion(values: Sequence[float]) -> Estimate:
-    """Wilson's interval. Prompts are the trials, since one prompt's samples are not independent."""
-    count, mean = len(values), statistics.fmean(values)
+def wilson_interval(values: Sequence[float]) -> Estimate:
+    """Return the mean of the prompts' pass rates, with Wilson's 95% interval.
+
+    Each prompt counts as one trial, since its samples are not independent.
+    """
+    count = len(values)
+    mean = statistics.fmean(values)
     centre = (mean + Z**2 / (2 * count)) / (1 + Z**2 / count)
-    half = Z * math.sqrt(mean * (1 - mean) / count + Z**2 / (4 * count**2)) / (1 + Z**2 / count)
-    return Estimate(mean, max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half)))
+    half_width = Z * math.sqrt(mean * (1 - mean) / count + Z**2 / (4 * count**2)) / (1 + Z**2 / count)
+    return Estimate(mean, max(0.0, min(mean, centre - half_width)), min(1.0, max(mean, centre + half_width)))
 
 
 def summarise(model: str, groups: Sequence[Sequence[Attempt]]) -> Scores:
-    samples, attempts = len(groups[0]), [attempt for group in groups for attempt in group]
-    rights = [sum(attempt.right for attempt in group) for group in groups]
+    """Compute a model's pass@k, mean reward and outcome counts. `groups` has equally many samples for each prompt."""
+    samples = len(groups[0])
+    attempts = [attempt for group in groups for attempt in group]
+    right_counts = [sum(attempt.right for attempt in group) for group in groups]
     return Scores(
-        model,
-        {k: proportion([pass_at(k, samples, right) for right in rights]) for k in sorted({1, samples})},
-        statistics.fmean(attempt.grade.reward for attempt in attempts),
-        dict(Counter(attempt.outcome for attempt in attempts).most_common()),
+        model=model,
+        pass_at={k: wilson_interval([pass_at(k, samples, n) for n in right_counts]) for k in sorted({1, samples})},
+        reward=statistics.fmean(attempt.grade.reward for attempt in attempts),
+        outcomes=dict(Counter(attempt.outcome for attempt in attempts).most_common()),
     )
 
 
-def difference(first: Sequence[Sequence[Attempt]], second: Sequence[Sequence[Attempt]]) -> Estimate:
-    """The second model's pass@1 less the first's, prompt by prompt, with Agresti and Min's interval."""
+def paired_difference(first: Sequence[Sequence[Attempt]], second: Sequence[Sequence[Attempt]]) -> Estimate:
+    """Return the second model's pass@1 minus the first's on the same prompts, with Agresti and Min's 95% interval."""
     gaps = [
         statistics.fmean(each.right for each in after) - statistics.fmean(each.right for each in before)
         for before, after in zip(first, second, strict=True)
     ]
-    # Half a made-up prompt for each way that two models can do, so that agreement on a few is not certainty.
+    # Half a prompt is added to each of the four cells (both right, both wrong, and each alone right), so that agreement
+    # on a few prompts does not give an interval of zero width.
     count = len(gaps) + 2
     centre = sum(gaps) / count
-    half = Z * math.sqrt(((sum(gap**2 for gap in gaps) + 1) / count - centre**2) / count)
-    return Estimate(statistics.fmean(gaps), max(-1.0, centre - half), min(1.0, centre + half))
+    half_width = Z * math.sqrt(((sum(gap**2 for gap in gaps) + 1) / count - centre**2) / count)
+    return Estimate(statistics.fmean(gaps), max(-1.0, centre - half_width), min(1.0, centre + half_width))

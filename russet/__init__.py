@@ -9,7 +9,7 @@ from typing import Any
 
 __all__ = ["Grade", "Observation", "Queue", "Worker", "__version__"]
 
-_HOMES = {
+_DEFINED_IN = {
     "Grade": "russet.environments.protocol",
     "Observation": "russet.environments.protocol",
     "Queue": "russet.queues.rq_view",
@@ -18,8 +18,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public name on first use, so that `import russet` stays quick."""
     if name == "__version__":
         return version("russet")
-    if name in _HOMES:
-        return getattr(import_module(_HOMES[name]), name)
+    if name in _DEFINED_IN:
+        return getattr(import_module(_DEFINED_IN[name]), name)
     raise AttributeError(f"module 'russet' has no attribute {name!r}")

@@ -1,3 +1,5 @@
+"""Runs the command line for `python -m russet`."""
+
 from russet.cli import main
 
 main()

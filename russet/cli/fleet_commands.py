@@ -1,24 +1,23 @@
-"""The commands for a fleet of other people's machines."""
+"""The commands for a fleet of other people's machines, both the operator's and the lender's."""
 
 import os
-import secrets
-import tempfile
-from contextlib import ExitStack, closing, suppress
-from pathlib import Path
+import sys
+from contextlib import closing
 from typing import Annotated
 
 import typer
 
-from russet.cli.options import Folder, Redis, Run, Store, err, out
-from russet.errors import UserError
+from russet.cli.options import Folder, Redis, Run, Store
+from russet.cli.output import out, print_error, print_lines
 from russet.host import services
 from russet.monitoring.status import advice, headline
 from russet.monitoring.terminal import printable
 from russet.monitoring.why import explain_account
-from russet.queues.connection import connect_checked
-from russet.queues.summary import accounts
-from russet.remote import joining
-from russet.run import client, invites
+from russet.queues.invites import Invite, read_invite
+from russet.run import client
+
+LONGEST_INVITE = 100_000
+"""The most characters of an invite that are read from standard input."""
 
 app = typer.Typer()
 service = typer.Typer(no_args_is_help=True, help="Keep this machine joined, in the background and across logins.")
@@ -45,13 +44,17 @@ def invite(
     ] = None,
 ) -> None:
     """Print the line that lets somebody's machines join a live run. It replaces any earlier one of that name."""
-    out.print(f"russet join {invites.make_invite(client.find_run(folder, redis, run), name, address).token()}")
+    from russet.run.invites import make_invite
+
+    out.print(f"russet join {make_invite(client.find_run(folder, redis, run), name, address).token()}")
 
 
 @app.command()
 def revoke(name: Name, folder: Folder = None, redis: Redis = None, run: Run = None) -> None:
     """Cut off an invite's workers at once."""
-    invites.revoke(client.find_run(folder, redis, run), name)
+    from russet.run.invites import revoke_invite
+
+    revoke_invite(client.find_run(folder, redis, run), name)
     out.print(f"Revoked {name}.")
 
 
@@ -60,11 +63,17 @@ def join(
     token: Token = None, memory: Memory = None, on_battery: OnBattery = False, name: Label = None, allow: Allow = None
 ) -> None:
     """Lend this machine to a run."""
+    from russet.remote.joining import JoinOptions, Unreachable, prepare_worker
+
+    options = JoinOptions(memory=memory, on_battery=on_battery, name=name, allow=allow or ())
     try:
-        joining.join(joining.find_invite(token), memory, on_battery, name, allow or [])
-    except joining.Unreachable as error:
-        err.print(printable(str(error)), style="red")
+        worker = prepare_worker(_invite_from_argument(token), options)
+    except Unreachable as error:
+        print_error(str(error))
         raise typer.Exit(1) from None  # Not 2, so that a service tries again.
+    os.nice(worker.niceness)
+    sys.stdout.flush()
+    os.execve(worker.command[0], worker.command, os.environ | worker.variables)
 
 
 @app.command()
@@ -75,18 +84,16 @@ def why(
     run: Run = None,
 ) -> None:
     """Say what work was counted, what was not, and why. With no run named: for the run that this machine joined."""
-    redis = redis or (None if folder else client.named_redis(None) or os.environ.get("RQ_REDIS_URL"))
+    from russet.remote.joining import fetch_account, saved_invite
+
+    if not (folder or redis):
+        redis = client.configured_redis_url(None) or os.environ.get("RQ_REDIS_URL")
     if not (folder or redis or run):
-        out.print("\n".join(explain_account(joining.account(joining.find_invite(None)))))
+        print_lines(explain_account(fetch_account(saved_invite())))
         return
     summary = client.find_run(folder, redis, run).summary()
-    lines = []
-    for credential, account in accounts(summary).items():
-        workers = [worker for worker in account.workers if name in (None, credential, worker.id, worker.name)]
-        lines += explain_account(account.model_copy(update={"workers": workers})) if workers else []
-    if name and not lines:
-        raise UserError(f"The run has had no invite or worker named {name}. `russet status` lists them.")
-    out.print("\n".join([headline(summary), *(lines or ["No worker has joined yet."]), *advice(summary)]))
+    lines = [line for account in client.worker_accounts(summary, name) for line in explain_account(account)]
+    print_lines([headline(summary), *(lines or ["No worker has joined yet."]), *advice(summary)])
 
 
 @app.command()
@@ -100,24 +107,11 @@ def doctor(
     store: Store = None,
 ) -> None:
     """Check, with no trainer, that this machine can be a worker, and measure its speed."""
-    from russet.consumers.text.doctor import examine
-    from russet.host.redis_server import RedisServer, choose_url
-    from russet.models.source import locate_model
-    from russet.weights.stores import default_location, open_store
+    from russet.host.doctor import check_machine
 
-    with ExitStack() as stack:
-        scratch, run = stack.enter_context(tempfile.TemporaryDirectory()), f"doctor-{secrets.token_hex(4)}"
-        location, url = store or default_location() or scratch, redis or choose_url(None)
-        objects, source = open_store(location, run), locate_model(model, "main")
-        if not redis:
-            stack.enter_context(closing(RedisServer(url, Path(scratch, "redis.log"))))
-        try:
-            for line in examine(source, stack.enter_context(connect_checked(url)), objects):
-                out.print(f"ok  {printable(line)}")
-        finally:
-            with suppress(OSError):  # A folder store's own folders.
-                for made in (Path(location, run, "doctor"), Path(location, run)):
-                    made.expanduser().rmdir()
+    with closing(check_machine(model, redis, store)) as passed:
+        for line in passed:
+            out.print(f"ok  {printable(line)}")
 
 
 @service.command()
@@ -125,25 +119,37 @@ def install(
     token: Token = None, memory: Memory = None, on_battery: OnBattery = False, name: Label = None, allow: Allow = None
 ) -> None:
     """Join now, and at every login."""
-    invitation, system = joining.find_invite(token), services.for_this_system()
-    joining.knock(invitation).close()
-    joining.remember(invitation)
-    flags = [f"--memory={memory}"] * bool(memory) + ["--on-battery"] * on_battery + [f"--name={name}"] * bool(name)
-    services.install(system, flags + [f"--allow={each}" for each in allow or ()])
-    out.print(f"The worker is installed as {system.path}. Its log: {system.log}")
+    from russet.remote.joining import JoinOptions, install_service
+
+    options = JoinOptions(memory=memory, on_battery=on_battery, name=name, allow=allow or ())
+    installed = install_service(_invite_from_argument(token), options)
+    out.print(f"The worker is installed as {installed.path}. Its log: {installed.log}")
 
 
 @service.command()
 def uninstall() -> None:
     """Leave the run, and remove the service."""
-    out.print("The worker is removed." if services.uninstall(services.for_this_system()) else "None is installed.")
+    removed = services.uninstall(services.for_this_system())
+    out.print("The worker is removed." if removed else "None is installed.")
 
 
 @service.command()
 def status() -> None:
     """Say whether the service is installed and running. Exits 0 only if it is both."""
-    system = services.for_this_system()
-    running = system.path.exists() and system.running()
-    state = f"{'running' if running else 'installed, but not running'}. Its log: {system.log}"
-    out.print(f"The worker is {state if system.path.exists() else 'not installed.'}")
-    raise typer.Exit(0 if running else 3)
+    worker_service = services.for_this_system()
+    state = services.state_of(worker_service)
+    if state == "absent":
+        out.print("The worker is not installed.")
+    else:
+        described = "running" if state == "running" else "installed, but not running"
+        out.print(f"The worker is {described}. Its log: {worker_service.log}")
+    raise typer.Exit(0 if state == "running" else 3)
+
+
+def _invite_from_argument(token: str | None) -> Invite:
+    """Parse the INVITE argument: a token, `-` for a token on standard input, or nothing for the saved invite."""
+    from russet.remote.joining import saved_invite
+
+    if not token:
+        return saved_invite()
+    return read_invite(sys.stdin.read(LONGEST_INVITE) if token == "-" else token)

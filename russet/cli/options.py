@@ -1,16 +1,9 @@
-"""The options and consoles that commands share."""
+"""The options that several commands share."""
 
-import signal
-import threading
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
-
-from russet.monitoring.terminal import console
-
-out, err = console(), console(stderr=True)
 
 Folder = Annotated[Path | None, typer.Option("--dir", metavar="DIR", help="The run's folder.")]
 Redis = Annotated[str | None, typer.Option(metavar="URL", help="The run's Redis. Or set RUSSET_REDIS_URL.")]
@@ -20,10 +13,3 @@ Assignments = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VAL
 SkipInvalid = Annotated[bool, typer.Option("--skip-invalid", help="Leave out rows that cannot be used.")]
 PromptColumn = Annotated[str, typer.Option(metavar="NAME", help="Where a row has its prompt.")]
 AnswerColumn = Annotated[str, typer.Option(metavar="NAME", help="Where a row has its answer.")]
-
-
-def wait_for_signal() -> None:
-    """Until Ctrl-C or SIGTERM."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt):
-        threading.Event().wait()

@@ -1,40 +1,21 @@
-"""The commands for tasks: grading, indexing, serving and evaluating."""
+"""The commands that work on a task without training: grade, index, serve and eval."""
 
-import sys
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-import orjson
 import typer
-from rich.progress import track
 
-from russet.cli.options import (
-    AnswerColumn,
-    Assignments,
-    Folder,
-    PromptColumn,
-    Redis,
-    Run,
-    SkipInvalid,
-    Store,
-    err,
-    out,
-    wait_for_signal,
-)
-from russet.environments.protocol import BadPrompt, BadReward, Grade, checked_grade
-from russet.environments.registry import load_environment
-from russet.errors import UserError, brief
-from russet.files.atomic import atomic_folder
-from russet.files.journal import Journal
-from russet.producers.prompts.readers import read_passages, read_rows
-from russet.producers.prompts.rows import Columns, to_graded
-from russet.producers.prompts.sources import find_files, split_prompts
-from russet.recipe.schema import build_task, read_overrides, read_recipe
+from russet.cli.options import AnswerColumn, Assignments, Folder, PromptColumn, Redis, Run, SkipInvalid, Store
+from russet.cli.output import announce_and_wait, err, out, print_json, print_lines
+from russet.errors import UserError
+from russet.monitoring.terminal import printable
 from russet.run import client
-from russet.run.indexes import api_key, open_environment, publish
-from russet.weights.stores import default_location
+
+if TYPE_CHECKING:
+    from russet.evaluation.evaluate import EvalResult
 
 app = typer.Typer()
 
@@ -48,22 +29,13 @@ def grade(
     answer_column: AnswerColumn = "",
 ) -> None:
     """Score completions, and print one line of JSON for each."""
-    task = build_task(read_overrides([f"env.name={env}", *(assignments or ())]))
-    columns = Columns(prompt_column, answer_column, task.data.decimal)
-    with closing(load_environment(task.env, api_key())) as environment:
+    from russet.evaluation.grading import grade_file
+    from russet.recipe.schema import read_overrides
 
-        def graded(row: object) -> Grade:
-            prompt, completion = to_graded(row, columns, environment.info.verbatim)
-            environment.check(prompt)
-            try:
-                return checked_grade(environment, prompt, completion)
-            except BadReward as error:
-                raise BadPrompt(f"bad_reward: {error}. Fix the grader") from error
-            except UserError as error:
-                raise BadPrompt(f"env_error: {brief(error)}") from error
-
-        for each in read_rows(file, Columns(decimal=columns.decimal, usual=("completion",)), graded):
-            sys.stdout.buffer.write(orjson.dumps(each, option=orjson.OPT_APPEND_NEWLINE))
+    settings = read_overrides([f"env.name={env}", *(assignments or ())])
+    with closing(grade_file(file, settings, prompt_column, answer_column)) as grades:
+        for each in grades:
+            print_json(each)
 
 
 @app.command()
@@ -76,21 +48,17 @@ def index(
     folder: Annotated[Path | None, typer.Option("--dir", metavar="DIR", help="Publish it to this run's store.")] = None,
 ) -> None:
     """Build a BM25 index for the search environment."""
-    from russet.environments.retrieval.index import MANIFEST, build_index
+    from russet.run.indexes import index_corpus, is_index, publish
 
     location = store or (client.FolderClient(folder).store_location() if folder else None)
-    if (Path(corpus).expanduser() / MANIFEST).exists():
+    if is_index(Path(corpus)):
         if not location:
             raise UserError(f"{corpus} is already an index. To publish it, give --store or --dir.")
         path = Path(corpus)
     else:
-        path, files = (
-            path or Path("indexes", Path(corpus).name.partition(".")[0].strip("-") or "corpus"),
-            find_files(corpus),
-        )
-        with atomic_folder(path) as fresh:
-            manifest = build_index(read_passages(files, text_column, skip_invalid), fresh)
-        out.print(f"Indexed {manifest.passages:,} passages. Use them with: --set env.index={path}")
+        built = index_corpus(corpus, path, text_column, skip_invalid)
+        path = built.path
+        out.print(f"Indexed {built.passages:,} passages. Use them with: --set env.index={path}")
     if location:
         digest = publish(path.expanduser(), location).digest
         out.print(f"Published. A run on that store can use: --set env.index={digest}")
@@ -106,19 +74,12 @@ def serve(
     store: Store = None,
 ) -> None:
     """Put an environment behind HTTP. Its API key is RUSSET_API_KEY."""
-    from russet.environments.hosting.server import ADDRESS, serve_environment
+    from russet.recipe.schema import read_overrides
+    from russet.run.task_server import serve_task
 
-    config = build_task(read_overrides([f"env.name={env}", f"env.index={index}", *(assignments or ())])).env
-    if traces:
-        _opened(traces, "ab").close()
-    with (
-        closing(open_environment(config, store or default_location())) as environment,
-        serve_environment(
-            environment, listen or ADDRESS, api_key(), Journal(traces.expanduser()) if traces else None
-        ) as url,
-    ):
-        out.print(f"Serving {env} at {url}.")
-        wait_for_signal()
+    settings = read_overrides([f"env.name={env}", f"env.index={index}", *(assignments or ())])
+    with serve_task(settings, listen, store, traces) as url:
+        announce_and_wait(f"Serving {env} at {url}.")
 
 
 @app.command("eval")
@@ -147,57 +108,48 @@ def evaluate(
     version: Annotated[int | None, typer.Option(min=0, metavar="N", help="Of that run. Default: the last.")] = None,
 ) -> None:
     """Score a model, or compare two on the same prompts."""
-    from russet.evaluation import models as evaluating
-    from russet.evaluation import scores
+    from russet.evaluation.evaluate import EvalRequest, evaluate_models
+    from russet.recipe.schema import read_overrides, read_recipe
 
-    flagged = client.find_run(folder, redis, run) if folder or redis or run or version is not None else None
-    runs = [found[0] for name in models or () if (found := evaluating.run_named(name))]
-    home = flagged or next(iter(runs), None)
-    settings = read_recipe(recipe) if recipe else home.settings() if home else {}
-    given = [f"env.name={env}"] * bool(env) + [f"data.path={data}", "data.eval_path="] * bool(data)
-    settings |= read_overrides([*given, *(assignments or ())])
-    names = list(models or ([] if flagged or "model.name" not in settings else [settings["model.name"]]))
-    if not 1 <= len(names) + bool(flagged) <= 2:
-        raise UserError("Name one model to score, or two to compare.")
-    if "env.name" not in settings:
-        raise UserError("Say which task: --env NAME with --data PATH, or --recipe RECIPE.")
-    task = build_task(settings)
-    with ExitStack() as stack:
-        location = home.store_location() if isinstance(home, client.FolderClient) else default_location()
-        environment = stack.enter_context(closing(open_environment(task.env, location)))
-        chosen = [
-            orjson.loads(line) for line in scores.choose(split_prompts(task.data, environment, split), prompts, seed)
-        ]
-        temperature = (task.rollout.temperature if samples > 1 else 0.0) if temperature is None else temperature
-        limit, tags = max_new_tokens or task.rollout.max_new_tokens, task.env.tool_format == "tags"
-        exam = evaluating.Exam(environment, chosen, samples, temperature, limit, seed, tags)
-        players = [(name, evaluating.candidate(name, exam)) for name in names]
-        if flagged:
-            summary = flagged.summary()
-            label = f"{summary.run}@{summary.version if version is None else version}"
-            players.append((label, evaluating.run_candidate(flagged, version, exam)))
-        file, results = stack.enter_context(_opened(traces, "wb")) if traces else None, []
-        for name, play in players:
-            groups = dict(
-                track(play(), "Sampling", len(chosen), console=err, transient=True, disable=not err.is_terminal)
-            )
-            results.append([groups[number] for number in range(len(chosen))])
-            if file:
-                file.writelines(evaluating.trace_lines(name, chosen, results[-1]))
-    summaries = [scores.summarise(name, groups) for (name, _), groups in zip(players, results, strict=True)]
-    gap = scores.difference(*results) if len(results) == 2 else None
-    facts = {"format": 1, "env": task.env.name, "prompts": len(chosen), "samples": samples, "temperature": temperature}
+    shorthands = []
+    if env:
+        shorthands.append(f"env.name={env}")
+    if data:
+        shorthands += [f"data.path={data}", "data.eval_path="]
+    names_a_run = folder or redis or run or version is not None
+    request = EvalRequest(
+        models=models or (),
+        run=client.find_run(folder, redis, run) if names_a_run else None,
+        version=version,
+        recipe=read_recipe(recipe) if recipe else None,
+        overrides=read_overrides([*shorthands, *(assignments or ())]),
+        split=split,
+        prompts=prompts,
+        samples=samples,
+        temperature=temperature,
+        max_new_tokens=max_new_tokens,
+        seed=seed,
+        traces=traces,
+    )
+    result = evaluate_models(request, progress=err if err.is_terminal else None)
     if as_json:
-        printed = facts | {"seed": seed, "models": list(map(asdict, summaries)), "difference": gap}
-        sys.stdout.buffer.write(orjson.dumps(printed, option=orjson.OPT_NON_STR_KEYS | orjson.OPT_APPEND_NEWLINE))
+        print_json({"format": 1} | asdict(result))
     else:
-        out.print(f"{task.env.name}: {len(chosen)} prompts, {samples} a prompt, at temperature {temperature:g}.")
-        out.print("\n".join(evaluating.lines(summaries, gap)))
+        print_lines(_eval_lines(result))
 
 
-def _opened(path: Path, mode: str) -> Any:
-    try:
-        path.expanduser().parent.mkdir(parents=True, exist_ok=True)
-        return path.expanduser().open(mode)
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {brief(error)}. Give another --traces.") from error
+def _eval_lines(result: "EvalResult") -> Iterator[str]:
+    """Format an evaluation for people: the task, each model's scores, and the difference if there are two models."""
+    yield f"{result.env}: {result.prompts} prompts, {result.samples} a prompt, at temperature {result.temperature:g}."
+    for scores in result.models:
+        yield printable(scores.model)
+        for k, each in scores.pass_at.items():
+            label = f"pass@{k}"
+            yield f"  {label:9} {each.value:.3f}  (95% interval {each.low:.3f} to {each.high:.3f})"
+        yield f"  reward    {scores.reward:.3f}"
+        total = sum(scores.outcomes.values())
+        counts = (f"{printable(name)} {count} ({count / total:.0%})" for name, count in scores.outcomes.items())
+        yield f"  outcomes  {', '.join(counts)}"
+    if gap := result.difference:
+        verdict = "which includes no difference" if gap.low <= 0 <= gap.high else "a real difference"
+        yield f"Second less first: {gap.value:+.3f} pass@1  (95% interval {gap.low:+.3f} to {gap.high:+.3f}, {verdict})"

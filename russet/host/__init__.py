@@ -1,1 +1,1 @@
-"""Programs on this machine: child processes, the embedded Redis, and launchd or systemd services."""
+"""This machine: its child processes, the embedded Redis, launchd or systemd services, and `russet doctor`."""

@@ -1,4 +1,4 @@
-"""Finding a server program, or installing it for this user from conda-forge."""
+"""Installing a server program from conda-forge into the user's cache, without root."""
 
 import asyncio
 import logging
@@ -14,17 +14,21 @@ log = logging.getLogger(__name__)
 
 
 def install(package: str, versions: str, program: str) -> Path:
-    """The path of `program`, from a package that is installed once into the user's cache."""
-    prefix = cache_folder() / "programs" / "".join(each if each.isalnum() else "-" for each in package + versions)
-    finished = prefix / "installed"
+    """Install a conda-forge package unless it is already cached, and return the path of its executable `program`.
+
+    `versions` is a conda constraint such as `>=7`. Several processes may call this at once.
+    """
+    spec = package + versions
+    prefix = cache_folder() / "programs" / "".join(each if each.isalnum() else "-" for each in spec)
+    installed_marker = prefix / "installed"
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{prefix}.lock"):
-            if not finished.exists():
+            if not installed_marker.exists():
                 log.info("Installing %s from conda-forge into %s.", package, prefix)
                 shutil.rmtree(prefix, ignore_errors=True)
-                asyncio.run(_install(package + versions, prefix))
-                finished.touch()
+                asyncio.run(_solve_and_install(spec, prefix))
+                installed_marker.touch()
     except Exception as error:
         raise UserError(
             f"Cannot install {package}: {brief(error)}. Install it yourself, with {program} on PATH."
@@ -32,8 +36,9 @@ def install(package: str, versions: str, program: str) -> Path:
     return prefix / "bin" / program
 
 
-async def _install(spec: str, prefix: Path) -> None:
-    import rattler  # Needed once on a machine.
+async def _solve_and_install(spec: str, prefix: Path) -> None:
+    """Install the package that `spec` names, and its dependencies, as a conda environment at `prefix`."""
+    import rattler  # Imported here because a machine needs it only once.
 
     records = await rattler.solve(["conda-forge"], [spec], virtual_packages=rattler.VirtualPackage.detect())
     await rattler.install(records, prefix, show_progress=False)

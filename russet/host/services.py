@@ -1,4 +1,4 @@
-"""`russet join` as a service of this user's: a launchd agent on macOS, and a systemd unit elsewhere."""
+"""Running `russet join` as a background service of this user's: a launchd agent on macOS, a systemd unit elsewhere."""
 
 import os
 import plistlib
@@ -6,25 +6,51 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Literal, Protocol
+
+import platformdirs
 
 from russet.errors import UserError, brief
 
 RETRY_SECONDS = 60
+INHERITED_VARIABLES = (
+    "RUSSET_ENGINE",
+    "RUSSET_DEVICE",
+    "RUSSET_GROUPS",
+    "RUSSET_HOME",
+    "RUSSET_CACHE",
+    "RUSSET_CACHE_GB",
+    "RUSSET_ALLOW",
+    "RUSSET_ENV_PATH",
+    "RUSSET_INDEX",
+)
+"""The variables that are copied into a service's definition when it is installed. None of them is a secret."""
 
 
-def _run(*command: str, check: bool = True) -> subprocess.CompletedProcess[str]:
-    try:
-        result = subprocess.run(command, capture_output=True, text=True, check=False, timeout=60)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise UserError(f"Cannot run {command[0]}: {brief(error)}. Run `russet join` in a terminal instead.") from error
-    if check and result.returncode:
-        raise UserError(
-            f"`{' '.join(command)}` failed: {result.stderr.strip()}. Run `russet join` in a terminal instead."
-        )
-    return result
+class Service(Protocol):
+    """The worker's entry in the operating system's service manager. It keeps no state of its own."""
+
+    path: Path
+    """The file that defines the service. It exists only while the service is installed."""
+    log: str
+    """The service's log file, or the command that shows its log."""
+
+    def definition(self, command: Sequence[str], variables: Mapping[str, str]) -> bytes:
+        """Return the contents of a definition file that runs `command` at each login, and again if it fails."""
+
+    def start(self) -> None:
+        """Load the definition file and start the service."""
+
+    def stop(self) -> None:
+        """Stop and unload the service. Does nothing if it is not loaded."""
+
+    def running(self) -> bool:
+        """Ask the service manager whether the worker's process is running."""
 
 
-class Launchd:
+class Launchd(Service):
+    """The service as a macOS launch agent, controlled with `launchctl`."""
+
     LABEL = "russet.worker"
 
     def __init__(self) -> None:
@@ -33,6 +59,7 @@ class Launchd:
         self._domain = f"gui/{os.getuid()}"
 
     def definition(self, command: Sequence[str], variables: Mapping[str, str]) -> bytes:
+        """Return a launch agent's plist that runs `command` at each login, and again if it fails."""
         return plistlib.dumps(
             {
                 "Label": self.LABEL,
@@ -48,71 +75,101 @@ class Launchd:
         )
 
     def start(self) -> None:
-        _run("launchctl", "bootstrap", self._domain, str(self.path))
+        _run_command("launchctl", "bootstrap", self._domain, str(self.path))
 
     def stop(self) -> None:
-        _run("launchctl", "bootout", f"{self._domain}/{self.LABEL}", check=False)
+        _run_command("launchctl", "bootout", f"{self._domain}/{self.LABEL}", check=False)
 
     def running(self) -> bool:
-        return "state = running" in _run("launchctl", "print", f"{self._domain}/{self.LABEL}", check=False).stdout
+        printed = _run_command("launchctl", "print", f"{self._domain}/{self.LABEL}", check=False).stdout
+        return "state = running" in printed
 
 
-class Systemd:
+class Systemd(Service):
+    """The service as a systemd user unit, controlled with `systemctl --user`."""
+
     UNIT = "russet-worker.service"
 
     def __init__(self) -> None:
-        self.path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "systemd" / "user" / self.UNIT
+        self.path = platformdirs.user_config_path() / "systemd" / "user" / self.UNIT
         self.log = f"journalctl --user -u {self.UNIT}"
 
     def definition(self, command: Sequence[str], variables: Mapping[str, str]) -> bytes:
+        """Return a unit file that runs `command` at each login, and again if it fails with a status other than 2."""
+        # systemd expands $ in ExecStart, but not in Environment.
+        words = [_systemd_quote(word).replace("$", "$$") for word in command]
+        assignments = [_systemd_quote(f"{name}={value}") for name, value in variables.items()]
         lines = [
-            *("[Unit]", "Description=russet worker", "", "[Service]"),
-            f"ExecStart={' '.join(_quoted(word).replace('$', '$$') for word in command)}",
-            *(f"Environment={_quoted(f'{name}={value}')}" for name, value in variables.items()),
-            *("Restart=on-failure", "RestartPreventExitStatus=2", f"RestartSec={RETRY_SECONDS}"),
-            *("", "[Install]", "WantedBy=default.target", ""),
+            "[Unit]",
+            "Description=russet worker",
+            "",
+            "[Service]",
+            f"ExecStart={' '.join(words)}",
+            *(f"Environment={assignment}" for assignment in assignments),
+            "Restart=on-failure",
+            "RestartPreventExitStatus=2",
+            f"RestartSec={RETRY_SECONDS}",
+            "",
+            "[Install]",
+            "WantedBy=default.target",
+            "",
         ]
         return "\n".join(lines).encode()
 
     def start(self) -> None:
-        _run("systemctl", "--user", "daemon-reload")
-        _run("systemctl", "--user", "enable", "--now", self.UNIT)
+        _run_command("systemctl", "--user", "daemon-reload")
+        _run_command("systemctl", "--user", "enable", "--now", self.UNIT)
 
     def stop(self) -> None:
-        _run("systemctl", "--user", "disable", "--now", self.UNIT, check=False)
+        _run_command("systemctl", "--user", "disable", "--now", self.UNIT, check=False)
 
     def running(self) -> bool:
-        return _run("systemctl", "--user", "is-active", self.UNIT, check=False).returncode == 0
+        return _run_command("systemctl", "--user", "is-active", self.UNIT, check=False).returncode == 0
 
 
-def _quoted(word: str) -> str:
+def _systemd_quote(word: str) -> str:
+    """Quote a word for a unit file, escaping backslashes, quotes, line breaks and % specifiers."""
     for plain, escaped in (("\\", "\\\\"), ('"', '\\"'), ("\n", "\\n"), ("\r", "\\r"), ("%", "%%")):
         word = word.replace(plain, escaped)
     return f'"{word}"'
 
 
-def for_this_system() -> Launchd | Systemd:
+def _run_command(*command: str, check: bool = True) -> subprocess.CompletedProcess[str]:
+    """Run launchctl or systemctl and capture its output. Raises if it cannot run or, with `check`, if it fails."""
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, check=False, timeout=60)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UserError(f"Cannot run {command[0]}: {brief(error)}. Run `russet join` in a terminal instead.") from error
+    if check and result.returncode:
+        raise UserError(
+            f"`{' '.join(command)}` failed: {result.stderr.strip()}. Run `russet join` in a terminal instead."
+        )
+    return result
+
+
+def for_this_system() -> Service:
+    """Return the worker's service for this operating system, whether or not it is installed."""
     return Launchd() if sys.platform == "darwin" else Systemd()
 
 
-def install(service: Launchd | Systemd, flags: Sequence[str]) -> None:
-    """The service joins with the saved invite, so its definition holds no secret."""
-    kept = (
-        "RUSSET_ENGINE",
-        "RUSSET_DEVICE",
-        "RUSSET_GROUPS",
-        "RUSSET_HOME",
-        "RUSSET_CACHE",
-        "RUSSET_CACHE_GB",
-        "RUSSET_ALLOW",
-        "RUSSET_ENV_PATH",
-        "RUSSET_INDEX",
-    )
-    variables = {name: os.environ[name] for name in kept if name in os.environ}
+def state_of(service: Service) -> Literal["absent", "stopped", "running"]:
+    """Return whether the service is not installed, installed but stopped, or running."""
+    if not service.path.exists():
+        return "absent"
+    return "running" if service.running() else "stopped"
+
+
+def install(service: Service, flags: Sequence[str]) -> None:
+    """Install and start a service that runs `russet join` with `flags`, in place of any earlier one.
+
+    It joins with the saved invite, so its definition holds no secret. If it cannot start, it is removed again.
+    """
+    command = [sys.executable, "-P", "-m", "russet", "join", *flags]
+    variables = {name: os.environ[name] for name in INHERITED_VARIABLES if name in os.environ}
     service.stop()
     try:
         service.path.parent.mkdir(parents=True, exist_ok=True)
-        service.path.write_bytes(service.definition([sys.executable, "-P", "-m", "russet", "join", *flags], variables))
+        service.path.write_bytes(service.definition(command, variables))
     except OSError as error:
         raise UserError(f"Cannot write {service.path}: {brief(error)}. Check its permissions.") from error
     try:
@@ -122,8 +179,8 @@ def install(service: Launchd | Systemd, flags: Sequence[str]) -> None:
         raise
 
 
-def uninstall(service: Launchd | Systemd) -> bool:
-    """Returns whether there was one."""
+def uninstall(service: Service) -> bool:
+    """Stop the service and delete its definition. Returns False if it was not installed."""
     if not service.path.exists():
         return False
     service.stop()

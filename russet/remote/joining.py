@@ -1,10 +1,10 @@
-"""The lender's half of invites: joining a run, and asking what became of the work."""
+"""The lender's side of invites: joining a run, and asking what became of the work."""
 
 import logging
 import os
-import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
 
 import platformdirs
 from redis import AuthenticationError, Redis
@@ -12,6 +12,8 @@ from redis import AuthenticationError, Redis
 from russet.consumers.text.engines.choice import engine_name
 from russet.errors import UserError, brief
 from russet.files.atomic import atomic_write
+from russet.host import services
+from russet.host.local_workers import WORKER_COMMAND
 from russet.queues.client_channel import ClientChannel
 from russet.queues.connection import OUTAGE_ERRORS, connect
 from russet.queues.invites import Invite, read_invite
@@ -19,44 +21,103 @@ from russet.queues.summary import Account
 
 log = logging.getLogger(__name__)
 
-NICENESS = 10
+DEFAULT_NICENESS = 10
 
 
 class Unreachable(UserError):
-    """It may work later, with nothing changed on this machine."""
+    """The run's server did not answer. Trying again later may work, with nothing changed on this machine."""
 
 
-def niceness() -> int:
-    if (text := os.environ.get("RUSSET_NICE", str(NICENESS))) not in map(str, range(20)):
-        raise UserError(f"RUSSET_NICE={text} is not a whole number from 0 to 19. Correct it, or unset it.")
-    return int(text)
+@dataclass(frozen=True)
+class JoinOptions:
+    """The lender's choices about how this machine works for a run."""
+
+    memory: float | None = None
+    """Act as a machine with only this many GB."""
+    on_battery: bool = False
+    name: str | None = None
+    allow: Sequence[str] = ()
+    """The custom environments whose code may run here."""
+
+    def as_flags(self) -> list[str]:
+        """Return these options as arguments for `russet join`."""
+        flags = []
+        if self.memory:
+            flags.append(f"--memory={self.memory}")
+        if self.on_battery:
+            flags.append("--on-battery")
+        if self.name:
+            flags.append(f"--name={self.name}")
+        return flags + [f"--allow={each}" for each in self.allow]
+
+    def as_variables(self) -> dict[str, str]:
+        """Return these options as the environment variables that a worker reads."""
+        variables = {"RUSSET_ON_BATTERY": "work" if self.on_battery else os.environ.get("RUSSET_ON_BATTERY", "pause")}
+        if self.memory:
+            variables["RUSSET_MEMORY"] = str(self.memory)
+        if self.name:
+            variables["RUSSET_NAME"] = self.name
+        if self.allow:
+            variables["RUSSET_ALLOW"] = ",".join(self.allow)
+        return variables
 
 
-def home() -> Path:
-    folder = Path(os.environ.get("RUSSET_HOME") or platformdirs.user_config_path("russet"))
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"Cannot write {folder}: {brief(error)}. Set RUSSET_HOME to another folder.") from error
-    return folder
+@dataclass(frozen=True)
+class WorkerLaunch:
+    """How to start the `rq worker` process that serves an invite."""
+
+    command: list[str]
+    variables: dict[str, str]
+    """To add to its environment. The invite's password is among them, which keeps it out of process lists."""
+    niceness: int
 
 
-def find_invite(given: str | None) -> Invite:
-    """The one given, from standard input for `-`, or else the last that this user joined with."""
-    if given:
-        return read_invite(sys.stdin.read(100_000) if given == "-" else given)
-    if not (saved := home() / "invite").exists():
+def prepare_worker(invite: Invite, options: JoinOptions) -> WorkerLaunch:
+    """Check that an invite works and save it, then return how to start its worker. Nothing is started here."""
+    engine = engine_name()
+    with _connect_with_invite(invite) as client:
+        spec = ClientChannel(client, invite.run).head().spec
+    _save_invite(invite)
+    log.info("Joining run %s as %s: %s, on %s. Ctrl-C leaves.", invite.run, invite.name, spec.model, engine)
+    variables = {"RQ_WORKER_CLASS": "russet.Worker", "RQ_REDIS_URL": invite.url(_config_folder())}
+    return WorkerLaunch([*WORKER_COMMAND, invite.run], variables | options.as_variables(), _niceness())
+
+
+def install_service(invite: Invite, options: JoinOptions) -> services.Service:
+    """Check that an invite works and save it, then install and start a service that joins with it at every login."""
+    _connect_with_invite(invite).close()
+    _save_invite(invite)
+    service = services.for_this_system()
+    services.install(service, options.as_flags())
+    return service
+
+
+def fetch_account(invite: Invite) -> Account:
+    """Ask the run for its record of this invite's workers: which of their groups were counted, and why not the rest."""
+    with _connect_with_invite(invite) as client:
+        return ClientChannel(client, invite.run).account(invite.name)
+
+
+def saved_invite() -> Invite:
+    """Return the invite that this user last joined with. Raises if there is none."""
+    path = _config_folder() / "invite"
+    if not path.exists():
         raise UserError("This machine has joined no run. Paste the `russet join` line that the run's operator sent.")
-    return read_invite(saved.read_text())
+    return read_invite(path.read_text())
 
 
-def remember(invite: Invite) -> None:
-    with atomic_write(home() / "invite", mode=0o600) as file:
+def _save_invite(invite: Invite) -> None:
+    """Save the invite as the default for later commands, in a file that only this user may read."""
+    with atomic_write(_config_folder() / "invite", mode=0o600) as file:
         file.write(invite.token().encode())
 
 
-def knock(invite: Invite) -> Redis:
-    client = connect(invite.url(home()))
+def _connect_with_invite(invite: Invite) -> Redis:
+    """Log in to the run's Redis with an invite, and return the client.
+
+    Raises Unreachable if the server does not answer, and UserError if it refuses the invite or has another certificate.
+    """
+    client = connect(invite.url(_config_folder()))
     try:
         client.ping()
     except AuthenticationError:
@@ -73,26 +134,19 @@ def knock(invite: Invite) -> Redis:
     return client
 
 
-def join(invite: Invite, memory: float | None, on_battery: bool, name: str | None, allowed: list[str]) -> NoReturn:
-    """Become an `rq worker`. Its secret is in its environment, and so out of process lists."""
-    engine = engine_name()
-    with knock(invite) as client:
-        spec = ClientChannel(client, invite.run).head().spec
-    remember(invite)
-    log.info("Joining run %s as %s: %s, on %s. Ctrl-C leaves.", invite.run, invite.name, spec.model, engine)
-    variables = {
-        "RQ_WORKER_CLASS": "russet.Worker",
-        "RQ_REDIS_URL": invite.url(home()),
-        "RUSSET_ON_BATTERY": "work" if on_battery else os.environ.get("RUSSET_ON_BATTERY", "pause"),
-        **({"RUSSET_MEMORY": str(memory)} if memory else {}),
-        **({"RUSSET_NAME": name} if name else {}),
-        **({"RUSSET_ALLOW": ",".join(allowed)} if allowed else {}),
-    }
-    os.nice(niceness())
-    sys.stdout.flush()
-    os.execve(sys.executable, [sys.executable, "-P", "-m", "rq.cli", "worker", invite.run], os.environ | variables)
+def _config_folder() -> Path:
+    """Create and return the folder for the saved invite and certificates: RUSSET_HOME, or the user's config folder."""
+    folder = Path(os.environ.get("RUSSET_HOME") or platformdirs.user_config_path("russet"))
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot write {folder}: {brief(error)}. Set RUSSET_HOME to another folder.") from error
+    return folder
 
 
-def account(invite: Invite) -> Account:
-    with knock(invite) as client:
-        return ClientChannel(client, invite.run).account(invite.name)
+def _niceness() -> int:
+    """Return how far to lower a joined worker's CPU priority: RUSSET_NICE, from 0 to 19, or else the default."""
+    text = os.environ.get("RUSSET_NICE", str(DEFAULT_NICENESS))
+    if text not in map(str, range(20)):
+        raise UserError(f"RUSSET_NICE={text} is not a whole number from 0 to 19. Correct it, or unset it.")
+    return int(text)

@@ -1,12 +1,13 @@
-"""A run's folder in its store, so that the run can resume on another machine from the store alone."""
+"""Copying a run's settings and checkpoint to its store and back, so that it can resume on another machine."""
 
 import io
 import logging
 import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from russet.errors import UserError, brief
 from russet.host.redis_server import choose_url
@@ -20,133 +21,207 @@ from russet.weights.stores import Store, StoreError
 
 log = logging.getLogger(__name__)
 
-RUN, CHECKPOINTS = "run/", "checkpoints/"
-JOURNALS = ("metrics.jsonl", "samples.jsonl", "failed.jsonl", "summary.json")
-"""These may be later than their checkpoint, since a resume cuts them back to it."""
-RETRY_AFTER = 30.0
+RUN_PREFIX = "run/"
+RUN_FILE_KEY = f"{RUN_PREFIX}run.json"
+HELD_OUT_KEY = f"{RUN_PREFIX}held-out.jsonl"
+CHECKPOINTS_PREFIX = "checkpoints/"
+"""Below it, each checkpoint has the folder TERM-NUMBER. Both are zero-padded, so that newer ones sort later."""
+HISTORY_FILES = ("metrics.jsonl", "samples.jsonl", "failed.jsonl", "summary.json")
+"""Uploaded with each checkpoint. They may run ahead of it, since a resume cuts them back to its step."""
+RETRY_SECONDS = 30.0
 
 
 def save_identity(store: Store, folder: RunFolder, run_file: RunFile) -> None:
-    """With no password or webhook, and no command for another machine to run."""
-    public = {
-        name: {key: value for key, value in getattr(run_file, name).items() if not key.startswith("notify.")}
-        for name in ("settings", "overrides")
-    }
-    stored = run_file.model_copy(update=public | {"redis_url": "", "own_redis": True, "listening": None})
-    store.put(f"{RUN}held-out.jsonl", io.BytesIO((folder.path / "held-out.jsonl").read_bytes()))
-    store.put(f"{RUN}run.json", io.BytesIO(stored.encode()))
+    """Upload the run's run.json and held-out prompts to its store.
+
+    The copy leaves out the Redis password, the proxy's secret and the `notify` keys, which may hold a secret webhook
+    or a command that another machine would run.
+    """
+    shareable = run_file.model_copy(
+        update={
+            "settings": _without_notify(run_file.settings),
+            "overrides": _without_notify(run_file.overrides),
+            "redis_url": "",
+            "own_redis": True,
+            "listening": None,
+        }
+    )
+    store.put(HELD_OUT_KEY, io.BytesIO((folder.path / "held-out.jsonl").read_bytes()))
+    store.put(RUN_FILE_KEY, io.BytesIO(shareable.encode()))
+
+
+def _without_notify(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the recipe settings, less the `notify.*` keys."""
+    return {key: value for key, value in settings.items() if not key.startswith("notify.")}
 
 
 class Uploader:
-    """Copies the newest checkpoint to the store beside training. The one before goes only once it is whole."""
+    """Copies the newest checkpoint to the store in the background, while training goes on.
+
+    It owns one thread, which does all the uploading and makes any call to `fail`. The trainer's thread calls `offer`
+    and `close`. A failed upload is retried until `close`; if the last attempt fails too, `fail` is given the reason.
+    """
 
     def __init__(self, store: Store, folder: RunFolder, term: int, fail: Callable[[str], None]) -> None:
-        self._store, self._folder, self._term, self._fail = store, folder, term, fail
-        self._waiting: Checkpoint | None = None
-        self._changed, self._closing = threading.Condition(), False
-        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._store = store
+        self._folder = folder
+        self._term = term
+        self._fail = fail
+        self._changed = threading.Condition()
+        """Guards `_pending` and `_closing`."""
+        self._pending: Checkpoint | None = None
+        self._closing = False
+        self._thread = threading.Thread(target=self._upload_until_closed, daemon=True)
         self._thread.start()
 
     def offer(self, checkpoint: Checkpoint) -> None:
+        """Queue a checkpoint for upload, in place of any that is still waiting. Returns at once."""
         with self._changed:
-            self._waiting = checkpoint
+            self._pending = checkpoint
             self._changed.notify()
 
     def close(self) -> None:
+        """Wait for the last checkpoint's upload to succeed or fail, and end the thread."""
         with self._changed:
             self._closing = True
             self._changed.notify()
         self._thread.join()
 
-    def _work(self) -> None:
+    def _upload_until_closed(self) -> None:
+        """Upload each offered checkpoint, until `close` has been called and none is waiting."""
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._waiting or self._closing)
-                checkpoint, last_try, self._waiting = self._waiting, self._closing, None
+                self._changed.wait_for(lambda: self._pending or self._closing)
+                checkpoint, self._pending = self._pending, None
+                last_attempt = self._closing
             if not checkpoint:
                 return
             try:
                 self._upload(checkpoint)
             except (StoreError, OSError) as error:
-                with self._changed:
-                    if not self._waiting and checkpoint.folder.exists():  # Or else a newer one has taken its place.
-                        cause = f"the checkpoint is on this machine, but not in the store: {brief(error)}"
-                        # Whoever hears that the run has finished may destroy this machine.
-                        self._fail(cause) if last_try else log.warning("For now, %s.", cause)
-                        self._waiting = None if last_try else checkpoint
-                        self._changed.wait(0 if self._closing else RETRY_AFTER)
+                self._retry_or_fail(checkpoint, error, last_attempt)
+
+    def _retry_or_fail(self, checkpoint: Checkpoint, error: Exception, last_attempt: bool) -> None:
+        """After a failed upload, queue the checkpoint again and pause, or fail the run if that was the last attempt.
+
+        Does neither if a newer checkpoint has replaced this one.
+        """
+        with self._changed:
+            if self._pending or not checkpoint.folder.exists():
+                return
+            cause = f"the checkpoint is on this machine, but not in the store: {brief(error)}"
+            if last_attempt:
+                self._fail(cause)  # Somebody who is told that the run finished may destroy this machine.
+                return
+            log.warning("For now, %s.", cause)
+            self._pending = checkpoint
+            if not self._closing:
+                self._changed.wait(RETRY_SECONDS)
 
     def _upload(self, checkpoint: Checkpoint) -> None:
-        prefix, earlier = f"{CHECKPOINTS}{self._term:08d}-{checkpoint.folder.name}/", self._store.sizes(CHECKPOINTS)
-        if (newest := _newest(earlier)) and self._store.get(newest + MANIFEST) == checkpoint.manifest.encode():
+        """Upload a checkpoint and the history files, then delete older checkpoints. Skips one that is already there.
+
+        The manifest is uploaded last and deleted first, so a checkpoint that has its manifest is complete.
+        """
+        stored_keys = self._store.sizes(CHECKPOINTS_PREFIX)
+        manifest = checkpoint.manifest.encode()
+        newest = _newest_checkpoint_prefix(stored_keys)
+        if newest and self._store.get(newest + MANIFEST) == manifest:
             return
+        prefix = f"{CHECKPOINTS_PREFIX}{self._term:08d}-{checkpoint.folder.name}/"
         with ExitStack() as stack:
-            # All are opened first, and so stay readable if the next checkpoint deletes them.
-            files = {
+            # All are opened first, so that they stay readable if the next checkpoint deletes them.
+            shards = {
                 name: stack.enter_context((checkpoint.folder / name).open("rb")) for name in checkpoint.manifest.shards
             }
-            for name, file in files.items():
+            for name, file in shards.items():
                 self._store.put(prefix + name, file)
-        for name in JOURNALS:
-            if (path := self._folder.path / name).exists():
+        for name in HISTORY_FILES:
+            path = self._folder.path / name
+            if path.exists():
                 self._store.put(prefix + name, io.BytesIO(path.read_bytes()))
-        self._store.put(prefix + MANIFEST, io.BytesIO(checkpoint.manifest.encode()))
-        for key in sorted(earlier, key=lambda key: not key.endswith(MANIFEST)):
+        self._store.put(prefix + MANIFEST, io.BytesIO(manifest))
+        for key in sorted(stored_keys, key=lambda key: not key.endswith(MANIFEST)):
             if key < prefix:
                 self._store.delete(key)
         log.debug("The checkpoint at step %d is in the store.", checkpoint.manifest.step)
 
 
 def restore(store: Store, location: str, folder: RunFolder, earlier: RunFile | None, term: int) -> None:
-    """Bring the folder, which may be empty, up to the store's last term."""
-    if f"{RUN}run.json" not in store.sizes(RUN):
-        raise UserError(f"{store} holds no run. Check --run, and --store.")
-    try:
-        stored = RunFile.decode(store.get(f"{RUN}run.json"))
-    except Unreadable as error:
-        raise UserError(f"The store's {RUN}run.json: {error}. Use the russet that wrote it.") from error
-    sizes, since = store.sizes(CHECKPOINTS), earlier.term if earlier else 0
-    newest = _newest(sizes)
-    if not (newest or since or stored.uploads):
+    """Download a run's settings, model files and newest checkpoint from its store into an empty or outdated folder.
+
+    `earlier` is the folder's own run.json, if it has one. `term` is the last term that claimed the store.
+    """
+    stored = _read_stored_run_file(store)
+    local_term = earlier.term if earlier else 0
+    sizes = store.sizes(CHECKPOINTS_PREFIX)
+    newest = _newest_checkpoint_prefix(sizes)
+    if not (newest or local_term or stored.uploads):
         raise UserError(f"Run {stored.run} kept its checkpoints on its own machine. Copy its folder here to resume it.")
-    own = (
-        earlier.model_dump(include={"redis_url", "own_redis", "listening"})
-        if earlier
-        else {"redis_url": choose_url(None)}
-    )
-    told = {key: value for key, value in earlier.overrides.items() if key.startswith("notify.")} if earlier else {}
-    local = {"store": location, "term": since, "overrides": stored.overrides | told}
-    run_file = RunFile.model_validate(stored.model_dump() | own | local)
-    # The folder keeps its old term until all is there, so an interrupted restore starts again.
+    # The folder keeps its old term until everything has arrived, so that an interrupted restore starts again.
+    run_file = _with_local_fields(stored, earlier).model_copy(update={"store": location, "term": local_term})
     folder.save_run_file(run_file)
     try:
-        _fetch(store, f"{RUN}held-out.jsonl", folder.path)
+        _download_into(store, HELD_OUT_KEY, folder.path)
         for key in store.sizes(model_key("")):
-            _fetch(store, key, folder.description)
-        if newest and newest > f"{CHECKPOINTS}{since + 1:08d}":
-            _fetch_checkpoint(store, [key for key in sizes if key.startswith(newest)], sum(sizes.values()), folder)
+            _download_into(store, key, folder.description)
+        from_a_later_term = newest and newest > f"{CHECKPOINTS_PREFIX}{local_term + 1:08d}"
+        if from_a_later_term:
+            log.info("Downloading the run's checkpoint (%.0f MB).", sum(sizes.values()) / 1e6)
+            _download_checkpoint(store, [key for key in sizes if key.startswith(newest)], folder)
     except (OSError, Mismatch) as error:
         raise UserError(f"The run cannot be restored: {brief(error)}. Check the disk, and try again.") from error
     folder.save_run_file(run_file.model_copy(update={"term": term}))
 
 
-def _fetch_checkpoint(store: Store, keys: list[str], size: int, folder: RunFolder) -> None:
-    log.info("Downloading the run's checkpoint (%.0f MB).", size / 1e6)
-    shutil.rmtree(partial := folder.path / ".restoring", ignore_errors=True)
+def _read_stored_run_file(store: Store) -> RunFile:
+    """Read the run.json that `save_identity` uploaded. Raises if the store has none, or it cannot be decoded."""
+    if RUN_FILE_KEY not in store.sizes(RUN_PREFIX):
+        raise UserError(f"{store} holds no run. Check --run, and --store.")
+    try:
+        return RunFile.decode(store.get(RUN_FILE_KEY))
+    except Unreadable as error:
+        raise UserError(f"The store's {RUN_FILE_KEY}: {error}. Use the russet that wrote it.") from error
+
+
+def _with_local_fields(stored: RunFile, local: RunFile | None) -> RunFile:
+    """Fill in what the store's run.json leaves out (Redis, the proxy and `notify`) from this machine's own copy.
+
+    With no local copy, the run gets a new Redis URL.
+    """
+    if not local:
+        return stored.model_copy(update={"redis_url": choose_url(None)})
+    notify = {key: value for key, value in local.overrides.items() if key.startswith("notify.")}
+    return stored.model_copy(
+        update={
+            "redis_url": local.redis_url,
+            "own_redis": local.own_redis,
+            "listening": local.listening,
+            "overrides": stored.overrides | notify,
+        }
+    )
+
+
+def _download_checkpoint(store: Store, keys: list[str], folder: RunFolder) -> None:
+    """Download a checkpoint's objects, and only then replace the folder's checkpoints and history files with them."""
+    staging = folder.path / ".restoring"
+    checkpoint = staging / "000001"
+    shutil.rmtree(staging, ignore_errors=True)
     for key in keys:
-        _fetch(store, key, partial / "000001")
-    for name in JOURNALS:
-        if (path := partial / "000001" / name).exists():
-            path.replace(folder.path / name)
+        _download_into(store, key, checkpoint)
+    for name in HISTORY_FILES:
+        if (checkpoint / name).exists():
+            (checkpoint / name).replace(folder.path / name)
     shutil.rmtree(folder.checkpoints, ignore_errors=True)
-    partial.replace(folder.checkpoints)
+    staging.replace(folder.checkpoints)
 
 
-def _fetch(store: Store, key: str, folder: Path) -> None:
+def _download_into(store: Store, key: str, folder: Path) -> None:
+    """Download an object into `folder`, as a file named by the last part of its key."""
     folder.mkdir(parents=True, exist_ok=True)
     download(store.url(key), folder / Path(key).name)
 
 
-def _newest(sizes: dict[str, int]) -> str:
-    """The prefix of the last checkpoint that has its manifest."""
-    return max((key.removesuffix(MANIFEST) for key in sizes if key.endswith(f"/{MANIFEST}")), default="")
+def _newest_checkpoint_prefix(keys: Iterable[str]) -> str:
+    """Return the key prefix of the newest completely uploaded checkpoint among `keys`, or "" if there is none."""
+    return max((key.removesuffix(MANIFEST) for key in keys if key.endswith(f"/{MANIFEST}")), default="")

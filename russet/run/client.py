@@ -1,4 +1,7 @@
-"""Reaching a run from another command: through its folder, or through its Redis."""
+"""Reaching a run from another process, through its folder or through its Redis, and acting on it.
+
+Every command imports this module, so it imports numpy, the recipe schema and the environments only where it uses them.
+"""
 
 import functools
 import os
@@ -6,170 +9,235 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from russet.environments.config import EnvSection
-from russet.environments.registry import runs_user_code
 from russet.errors import UserError
 from russet.queues.client_channel import ClientChannel, Snapshot, snapshot
 from russet.queues.connection import OUTAGE_ERRORS, connect, connect_checked
 from russet.queues.rq_view import live_runs
-from russet.queues.summary import Summary
-from russet.recipe.schema import build_recipe
-from russet.run.export import Versions
+from russet.queues.summary import Account, Summary, accounts
 from russet.run.folder import RunFolder
-from russet.weights import chain
-from russet.weights.downloads import file_digests
-from russet.weights.planes import WeightFormat
-from russet.weights.stores import open_store
 
-POLL = 0.2
-STARTUP = 120.0
-"""Seconds that a command waits for a trainer that holds its folder but does not answer yet."""
+if TYPE_CHECKING:
+    from russet.run.export import Versions
+    from russet.weights.exports import Kind
+
+POLL_SECONDS = 0.2
+STARTUP_SECONDS = 120.0
+"""How long to wait for a trainer that has locked its folder but does not answer yet."""
 
 
 class FolderClient:
+    """Reaches a run through its folder on this machine, whether the run is live or has ended.
+
+    It keeps no state or connection: each call reads the folder again, so any thread may call it.
+    """
+
     def __init__(self, path: Path) -> None:
         self.folder = RunFolder(path)
 
     def summary(self) -> Summary:
+        """Return the run's current summary, as its trainer last saved it."""
         return self.folder.summary()
 
     def port(self) -> ClientChannel:
-        """The line to a live run."""
-        deadline = time.monotonic() + STARTUP
+        """Return a Redis channel to the live run, waiting for a trainer that is starting. Raises if none is running."""
+        deadline = time.monotonic() + STARTUP_SECONDS
         while True:
             run_file = self.folder.existing_run()
             if not self.folder.in_use():
-                raise _not_live(self.summary())
+                raise _not_live_error(self.summary())
             with suppress(UserError, *OUTAGE_ERRORS):
-                port = ClientChannel(connect(run_file.redis_url), run_file.run)
-                if (head := port.head()).term == run_file.term and head.state == "running":
-                    return port
+                channel = ClientChannel(connect(run_file.redis_url), run_file.run)
+                head = channel.head()
+                if head.term == run_file.term and head.state == "running":
+                    return channel
             if time.monotonic() > deadline:
                 raise UserError(f"The trainer in {self.folder.path} does not answer. See its logs, and try again.")
-            time.sleep(POLL)
+            time.sleep(POLL_SECONDS)
 
-    def versions(self) -> Versions:
-        run_file = self.folder.existing_run()
-        store, recipe = open_store(self.store_location(), run_file.run), build_recipe(run_file.settings)
-        links, base = (
-            chain.from_listing(store.sizes(chain.PREFIX)),
-            chain.base_from_listing(store.sizes(chain.BASE_PREFIX)),
-        )
-        files = file_digests(self.folder.description)
-        return Versions(links, base, files, store.url, recipe.form, recipe.model.name, run_file.revision)
+    def versions(self) -> "Versions":
+        """Return the weight versions that the run's store still holds."""
+        from russet.run.export import Versions
+
+        return Versions.from_folder(self.folder)
 
     def store_location(self) -> str:
+        """Return the folder or bucket URL of the run's store."""
         return self.folder.store_location(self.folder.existing_run())
 
     def settings(self) -> dict[str, Any]:
+        """Return the run's whole recipe, by dotted key."""
         return dict(self.folder.existing_run().settings)
 
     def redis_url(self) -> str:
         return self.folder.existing_run().redis_url
 
     def report(self) -> str:
+        """Render the run's HTML report, with its curves and samples."""
         return self.folder.report(self.summary())
 
-    def wait_until_gone(self) -> None:
+    def wait_for_trainer_exit(self) -> None:
+        """Block until the trainer has released the folder's lock, so that the run can be resumed at once."""
         while self.folder.in_use():
-            time.sleep(POLL)
+            time.sleep(POLL_SECONDS)
 
 
 class RedisClient:
+    """Reaches a run through its Redis, from any machine. With no `run`, it takes the only live run there.
+
+    It has the same methods as `FolderClient`, but knows only what the head and the summary say. It owns one Redis
+    client, which any thread may use.
+    """
+
     def __init__(self, url: str, run: str | None) -> None:
         client = connect_checked(url)
         runs = [run] if run else live_runs(client)
         if len(runs) != 1:
             raise UserError(f"Say which run with --run. Live in this Redis: {', '.join(runs) or 'none'}.")
-        self._port, self._url = ClientChannel(client, runs[0]), url
+        self._channel = ClientChannel(client, runs[0])
+        self._url = url
+
+    def summary(self) -> Summary:
+        """Return the run's current summary, as its trainer last wrote it to Redis."""
+        return self._channel.summary()
+
+    def port(self) -> ClientChannel:
+        """Return a Redis channel to the live run. Raises if the run has ended."""
+        summary = self.summary()
+        if summary.state != "running":
+            raise _not_live_error(summary)
+        return self._channel
+
+    def versions(self) -> "Versions":
+        """Return the weight versions that the run's head lists."""
+        from russet.run.export import Versions
+
+        return Versions.from_head(self._channel.head())
+
+    def settings(self) -> dict[str, Any]:
+        """Return the recipe keys that the run's spec carries, by dotted key: the environment's, and two for sampling.
+
+        `env.name` is left out if it names a user's code, so that nothing in Redis can make this machine import code.
+        """
+        from russet.environments.config import EnvSection
+        from russet.environments.registry import runs_user_code
+        from russet.queues.text import TextSpec
+
+        spec = TextSpec.of(self._channel.head().spec)
+        withheld = {"path", "name"} if runs_user_code(EnvSection.model_validate(spec.env)) else {"path"}
+        env = {f"env.{key}": value for key, value in spec.env.items() if key not in withheld}
+        return env | {"rollout.max_new_tokens": spec.max_new_tokens, "rollout.temperature": spec.temperature}
 
     def redis_url(self) -> str:
         return self._url
 
-    def settings(self) -> dict[str, Any]:
-        """As much of the recipe as the spec has. Code that Redis names is not loaded unless the user names it too."""
-        spec = self._port.head().spec
-        own_code = runs_user_code(EnvSection.model_validate(spec.env))
-        env = {
-            f"env.{key}": value for key, value in spec.env.items() if key != "path" and not (own_code and key == "name")
-        }
-        return env | {"rollout.max_new_tokens": spec.max_new_tokens, "rollout.temperature": spec.temperature}
-
-    def summary(self) -> Summary:
-        return self._port.summary()
-
-    def port(self) -> ClientChannel:
-        if (summary := self.summary()).state != "running":
-            raise _not_live(summary)
-        return self._port
-
-    def versions(self) -> Versions:
-        spec = (head := self._port.head()).spec
-        links = [chain.StoredObject.model_validate(link) for link in head.links]
-        base = chain.BaseWeights.model_validate(head.base) if head.base else None
-        form = WeightFormat(spec.plane, spec.lora_rank, spec.lora_alpha)
-        return Versions(links, base, spec.files, head.urls.__getitem__, form, spec.model, spec.revision)
-
     def report(self) -> str:
+        """Render the run's HTML report from its summary alone, since Redis holds no curves or samples."""
         from russet.monitoring.report import render_report
 
         return render_report(self.summary(), None, ())
 
-    def wait_until_gone(self) -> None:
-        """Nothing on this machine is waiting for the trainer to exit."""
+    def wait_for_trainer_exit(self) -> None:
+        """Return at once: a trainer's exit cannot be seen through Redis."""
 
 
 RunClient = FolderClient | RedisClient
 
 
-def named_redis(flag: str | None) -> str | None:
-    return flag or os.environ.get("RUSSET_REDIS_URL")
+def configured_redis_url(given: str | None) -> str | None:
+    """Return the given Redis URL, or else RUSSET_REDIS_URL if that is set."""
+    return given or os.environ.get("RUSSET_REDIS_URL")
 
 
-def find_run(folder: Path | None, redis: str | None, run: str | None) -> RunClient:
+def find_run(folder: Path | None = None, redis: str | None = None, run: str | None = None) -> RunClient:
+    """Return a client for the run in `folder`, or for the run with the id `run` in the Redis at the URL `redis`.
+
+    With no folder, RUSSET_REDIS_URL and RUSSET_RUN are the defaults of the other two.
+    """
     if folder and (redis or run):
         raise UserError("Give --dir, or --redis with --run, and not both.")
     if folder:
         return FolderClient(folder)
-    if url := named_redis(redis):
+    if url := configured_redis_url(redis):
         return RedisClient(url, run or os.environ.get("RUSSET_RUN"))
     raise UserError("Say which run: --dir DIR, or --redis URL --run ID from another machine.")
 
 
-def watch_runs(folder: Path | None, redis: str | None, run: str | None) -> Callable[[], Snapshot]:
-    """What an exporter scrapes. With a folder it reads the summary there, since a run's own Redis ends with it."""
+def snapshot_reader(folder: Path | None, redis: str | None, run: str | None) -> Callable[[], Snapshot]:
+    """Return the function that the metrics exporter calls at each scrape, to read run summaries and Redis's health.
+
+    Given a folder, it reads the summary from there, since a run's own Redis ends with the run. Otherwise it reads
+    the summary of `run` from Redis, or those of all the last day's runs.
+    """
     if folder:
-        home = RunFolder(folder)
-        home.existing_run()
-
-        def from_folder() -> Snapshot:
-            summary = home.summary()
-            if summary.state != "running":
-                return Snapshot([summary], reachable=None)
-            with connect(home.existing_run().redis_url) as client:
-                return snapshot(client, lambda: [summary])
-
-        return from_folder
-    if not (url := named_redis(redis)):
+        run_folder = RunFolder(folder)
+        run_folder.existing_run()  # A wrong folder is refused here, and not at the first scrape.
+        return functools.partial(_snapshot_from_folder, run_folder)
+    url = configured_redis_url(redis)
+    if not url:
         raise UserError("Say which Redis: --redis URL, or set RUSSET_REDIS_URL.")
     return functools.partial(snapshot, connect_checked(url), run=run)
 
 
-def stop(access: RunClient, drain: bool) -> Summary:
-    """Ask the run to end, and return its summary once it has."""
-    if (summary := access.summary()).state != "running":
-        return summary
-    port = access.port()
-    while (summary := access.summary()).state == "running":
-        # Again each time, since Redis may restart empty.
-        with suppress(*OUTAGE_ERRORS):
-            port.request_stop(drain)
-        time.sleep(POLL)
-    access.wait_until_gone()
+def _snapshot_from_folder(folder: RunFolder) -> Snapshot:
+    """Return the summary saved in a run's folder, with its Redis's memory use if the run is live."""
+    summary = folder.summary()
+    if summary.state != "running":
+        return Snapshot([summary], reachable=None)
+    with connect(folder.existing_run().redis_url) as client:
+        return snapshot(client, lambda: [summary])
+
+
+def poll_until_ended(run: RunClient, on_running: Callable[[Summary], object], interval: float = 1.0) -> Summary:
+    """Pass the run's summary to `on_running` every `interval` seconds while it is live, then return its final one."""
+    while (summary := run.summary()).state == "running":
+        on_running(summary)
+        time.sleep(interval)
     return summary
 
 
-def _not_live(summary: Summary) -> UserError:
+def stop(run: RunClient, drain: bool = False) -> Summary:
+    """Ask the run to end, and return its summary once it has. With `drain`, it first trains on all that is enqueued."""
+    summary = run.summary()
+    if summary.state != "running":
+        return summary
+    channel = run.port()
+
+    def request_stop(_: Summary) -> None:
+        with suppress(*OUTAGE_ERRORS):
+            channel.request_stop(drain)
+
+    # The request is repeated, since Redis may restart empty.
+    summary = poll_until_ended(run, request_stop, POLL_SECONDS)
+    run.wait_for_trainer_exit()
+    return summary
+
+
+def export(run: RunClient, destination: Path, version: int | None = None, kind: "Kind" = "model") -> int:
+    """Write a version of the run's weights, by default the last, to a new folder. Returns the version's number."""
+    versions = run.versions()
+    if version is None:
+        version = versions.last
+    versions.export(version, destination, kind)
+    return version
+
+
+def worker_accounts(summary: Summary, name: str | None = None) -> list[Account]:
+    """Return the record of work, counted and not, of each credential that has had a worker.
+
+    `name` keeps only the workers with that credential, id or name, and it is an error if there are none.
+    """
+    found = []
+    for credential, account in accounts(summary).items():
+        workers = [worker for worker in account.workers if name in (None, credential, worker.id, worker.name)]
+        if workers:
+            found.append(account.model_copy(update={"workers": workers}))
+    if name and not found:
+        raise UserError(f"The run has had no invite or worker named {name}. `russet status` lists them.")
+    return found
+
+
+def _not_live_error(summary: Summary) -> UserError:
+    """Build the error for an action that needs a live run, when the run has ended."""
     return UserError(f"Run {summary.run} is {summary.state}, not live. Resume it with `russet train`, and try again.")

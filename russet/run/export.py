@@ -1,4 +1,4 @@
-"""What users take away from a run: folders that transformers, mlx-lm and peft load, and the report."""
+"""Writing what users take away from a run: model folders that transformers, mlx-lm and peft load, and the report."""
 
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -7,17 +7,24 @@ from pathlib import Path
 
 from russet.errors import UserError, brief
 from russet.files.atomic import atomic_folder, atomic_write
+from russet.queues.messages import Head
+from russet.recipe.schema import build_recipe
+from russet.run.folder import RunFolder
+from russet.weights import chain
 from russet.weights.anchors import open_anchor
 from russet.weights.chain import BaseWeights, StoredObject
-from russet.weights.downloads import download, download_model_files
+from russet.weights.downloads import download, download_model_files, file_digests
 from russet.weights.exports import Kind, write_adapter, write_model
 from russet.weights.planes import INT8, Bits, Mismatch, WeightFormat, digest_of
 from russet.weights.rebuild import rebuild
+from russet.weights.stores import open_store
 
-VERSION = "version"
+_REBUILT = "version"
+"""The file in a scratch folder into which a version is rebuilt, as an anchor."""
 
 
 def save_report(page: str, path: Path) -> None:
+    """Write a rendered HTML report to `path` atomically, creating its folder."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as file:
@@ -28,39 +35,84 @@ def save_report(page: str, path: Path) -> None:
 
 @dataclass(frozen=True)
 class Versions:
-    """A run's retained weights, and where to read them."""
+    """The weight versions that a run's store holds, with all that is needed to download and export one."""
 
-    links: Sequence[StoredObject]
+    objects: Sequence[StoredObject]
+    """The anchors and deltas."""
     base: BaseWeights | None
+    """The starting model, to which a LoRA run's adapters apply."""
     files: Mapping[str, str]
+    """The digest of each of the model's config and tokenizer files, by name."""
     url: Callable[[str], str]
+    """Gives the download URL for a key in the store."""
     form: WeightFormat
     model: str
     revision: str
 
+    @classmethod
+    def from_folder(cls, folder: RunFolder) -> "Versions":
+        """List the versions in the store of the run in `folder`. This needs the store's credentials."""
+        run_file = folder.existing_run()
+        store = open_store(folder.store_location(run_file), run_file.run)
+        recipe = build_recipe(run_file.settings)
+        return cls(
+            objects=chain.from_listing(store.sizes(chain.PREFIX)),
+            base=chain.base_from_listing(store.sizes(chain.BASE_PREFIX)),
+            files=file_digests(folder.description),
+            url=store.url,
+            form=recipe.form,
+            model=recipe.model.name,
+            revision=run_file.revision,
+        )
+
+    @classmethod
+    def from_head(cls, head: Head) -> "Versions":
+        """Take the versions that a run's head lists. Its URLs are signed, so this needs no credentials."""
+        spec = head.spec
+        return cls(
+            objects=[StoredObject.model_validate(each) for each in head.links],
+            base=BaseWeights.model_validate(head.base) if head.base else None,
+            files=spec.files,
+            url=head.urls.__getitem__,
+            form=WeightFormat(spec.plane, spec.lora_rank, spec.lora_alpha),
+            model=spec.model,
+            revision=spec.revision,
+        )
+
     @property
     def last(self) -> int:
-        return max((link.version for link in self.links), default=0)
+        """The number of the newest version, or 0 if there is none."""
+        return max((each.version for each in self.objects), default=0)
 
     def fetch(self, version: int, scratch: Path, description: Path | None) -> dict[str, Bits]:
-        """The version's tensors, mapped from files in `scratch`. With no `description` to fill, no base either."""
+        """Download a version into `scratch`, and return its tensors, memory-mapped from there.
+
+        Given a `description` folder, it fetches a whole model: the config and tokenizer go into that folder, and a LoRA
+        run's tensors include the base weights. With None, a LoRA run's tensors are its adapters alone.
+        """
         try:
-            rebuild(self.links, version, self.url, scratch / VERSION)
-            tensors = open_anchor(scratch / VERSION)
+            rebuild(self.objects, version, self.url, scratch / _REBUILT)
+            tensors = open_anchor(scratch / _REBUILT)
             if description:
                 download_model_files(self.files, lambda key, path: download(self.url(key), path), description)
-            if description and self.form.lora_rank:
-                if not self.base:
-                    raise Mismatch("the store lacks the base that its adapters go on")
-                download(self.url(self.base.key), scratch / "base")
-                if digest_of(base := open_anchor(scratch / "base")) != self.base.digest:
-                    raise Mismatch("the base does not match its digest")
-                tensors = base | tensors
+                if self.form.lora_rank:
+                    tensors = self._fetch_base(scratch / "base") | tensors
         except Mismatch as error:
             raise UserError(f"Version {version} cannot be read: {error}. Try another --version.") from error
         return tensors
 
+    def _fetch_base(self, path: Path) -> dict[str, Bits]:
+        """Download the base weights to `path`, check their digest, and return their tensors."""
+        if not self.base:
+            raise Mismatch("the store lacks the base that its adapters go on")
+        download(self.url(self.base.key), path)
+        tensors = open_anchor(path)
+        if digest_of(tensors) != self.base.digest:
+            raise Mismatch("the base does not match its digest")
+        return tensors
+
     def export(self, version: int, out: Path, kind: Kind) -> None:
+        """Write a version to the new or empty folder `out`, as a whole model or as a LoRA adapter."""
         if kind == "adapter" and not self.form.lora_rank:
             raise UserError("This run trains every weight, so it has no adapter. Leave out --adapter.")
         if kind == "int8" and (self.form.plane != INT8 or self.form.lora_rank):
@@ -69,7 +121,8 @@ class Versions:
             if kind == "adapter":
                 write_adapter(folder, self.fetch(version, Path(scratch), None), self.form, self.model, self.revision)
             elif self.form == WeightFormat():
+                # In the default format, the rebuilt anchor is already a valid model file.
                 self.fetch(version, Path(scratch), folder)
-                Path(scratch, VERSION).replace(folder / "model.safetensors")  # An anchor is such a model as it is.
+                Path(scratch, _REBUILT).replace(folder / "model.safetensors")
             else:
                 write_model(folder, self.fetch(version, Path(scratch), folder), self.form, kind)

@@ -1,4 +1,4 @@
-"""A run's folder: what is in it, and who is using it."""
+"""A run's folder: the files in it, and the lock that keeps a second trainer out."""
 
 import os
 import re
@@ -8,14 +8,12 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import orjson
 import xxhash
 from filelock import FileLock, Timeout
 
-from russet.environments.config import EnvSection
-from russet.environments.registry import runs_user_code
 from russet.errors import UserError, brief
 from russet.files.atomic import atomic_write
 from russet.files.journal import Journal
@@ -23,8 +21,11 @@ from russet.queues.messages import Message, Unreadable
 from russet.queues.summary import Summary
 from russet.remote.listening import Listening
 
-Stored = TypeVar("Stored", bound=Message)
-_WRITTEN = (
+if TYPE_CHECKING:
+    from russet.environments.config import EnvSection
+
+MessageType = TypeVar("MessageType", bound=Message)
+_OVERWRITTEN_BY_A_RUN = (
     "adapter",
     "base.safetensors",
     "checkpoints",
@@ -39,30 +40,41 @@ _WRITTEN = (
 
 
 class RunFile(Message):
-    """run.json: what a run must remember between its terms. It holds the Redis password."""
+    """The contents of run.json: what a run must remember from one term to the next. It holds the Redis password."""
 
     run: str
     term: int
     settings: dict[str, Any]
+    """The whole recipe as last trained with, by dotted key."""
     overrides: dict[str, Any]
+    """Every `--set` so far. A resume applies them again."""
     revision: str
+    """The Hub commit of the starting model, or `local`."""
     store: str | None
-    """None for the folder `store` beside this file."""
+    """The store's location, or None for the folder `store` beside this file."""
     redis_url: str
     own_redis: bool
+    """Whether the trainer starts the Redis at `redis_url` itself."""
     listening: Listening | None = None
     index: str | None = None
-    """The digest of the index that it published."""
+    """The digest of the run's search index, by which a machine without the index's folder finds it in the store."""
     uploads: bool = False
-    """Its checkpoints go to its store."""
+    """Whether checkpoints are copied to the store."""
 
 
 def new_run_id(name: str) -> str:
-    label = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:24] or "run"
-    return f"{label}-{secrets.token_hex(4)}"
+    """Make a unique run id from a recipe's name and a random suffix, such as `gsm8k-1a2b3c4d`."""
+    slug = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:24] or "run"
+    return f"{slug}-{secrets.token_hex(4)}"
 
 
 class RunFolder:
+    """The paths in a run's folder, its lock, and the reading and writing of run.json, summary.json and worker.env.
+
+    The trainer holds the lock and writes; other processes read at any time. It caches nothing and replaces files
+    atomically, so any thread may call it.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser()
         self.model = self.path / "model"
@@ -70,25 +82,31 @@ class RunFolder:
         self.base = self.path / "base.safetensors"
         self.checkpoints = self.path / "checkpoints"
         self.held_out = Journal(self.path / "held-out.jsonl")
+        self.metrics = Journal(self.path / "metrics.jsonl")
+        self.samples = Journal(self.path / "samples.jsonl")
         self.invites = self.path / "invites.json"
         self.logs = self.path / "logs"
+        self.report_file = self.path / "report.html"
         self.worker_env = self.path / "worker.env"
         self.description = self.path / "description"
         """The model's config and tokenizer, as workers get them."""
         self._lock = self.path / "lock"
+        self._starting_marker = self.path / "starting"
+        """Exists while a trainer has the lock but summary.json may still be the previous term's."""
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Keep other trainers out. The system lets go of the lock if this process dies."""
-        if not (self.path / "run.json").exists() and (taken := [n for n in _WRITTEN if (self.path / n).exists()]):
-            raise UserError(
-                f"{self.path} is not a run's folder, and a run would replace its {taken[0]}. Use another --dir."
-            )
+        """Create the folder and lock it against other trainers while the block runs.
+
+        Raises if it is already locked, or if it is not a run's and has files that a run would overwrite. The operating
+        system releases the lock if this process dies.
+        """
+        self._check_nothing_to_overwrite()
         lock = FileLock(self._lock)
         try:
             self.logs.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=1)  # `russet status` holds it for a moment.
-            (self.path / "starting").touch()
+            lock.acquire(timeout=1)  # `in_use` takes the lock for a moment.
+            self._starting_marker.touch()
         except Timeout:
             raise UserError(
                 f"Another `russet train` is using {self.path}. End it with `russet stop --dir {self.path}`, "
@@ -102,85 +120,114 @@ class RunFolder:
             self.started()
             lock.release()
 
+    def _check_nothing_to_overwrite(self) -> None:
+        """Raise if the folder holds no run, but has a file or folder of a name that a run writes."""
+        if (self.path / "run.json").exists():
+            return
+        for name in _OVERWRITTEN_BY_A_RUN:
+            if (self.path / name).exists():
+                raise UserError(
+                    f"{self.path} is not a run's folder, and a run would replace its {name}. Use another --dir."
+                )
+
     @property
     def holder(self) -> str:
-        """Stands for this folder on this machine. A copy of it elsewhere has another."""
+        """A hash of the host name and this folder's path, which identifies its trainer in claims on the store."""
         return xxhash.xxh3_64_hexdigest(os.fsencode(f"{socket.gethostname()} {self.path.resolve()}"))
 
     def started(self) -> None:
-        """From here on, summary.json is this trainer's and not the last one's."""
-        (self.path / "starting").unlink(missing_ok=True)
+        """Mark the trainer's start-up as over, so that readers take summary.json to be this term's."""
+        self._starting_marker.unlink(missing_ok=True)
 
     def in_use(self) -> bool:
+        """Return whether a trainer holds the folder's lock at this moment."""
         if not self._lock.exists():
             return False
         try:
-            with FileLock(self._lock, timeout=0.1):  # Long enough to outlast another command's look.
+            with FileLock(self._lock, timeout=0.1):  # Long enough to outlast another process's `in_use`.
                 return False
         except Timeout:
             return True
         except OSError:
-            return False  # A folder that cannot be written holds no trainer of this user's.
+            return False  # No trainer of this user's can be running in a folder that the user cannot write to.
 
     def run_file(self) -> RunFile | None:
-        return self._read("run.json", RunFile)
+        """Read run.json, or return None if the folder has none."""
+        return self._read_message("run.json", RunFile)
 
     def existing_run(self) -> RunFile:
-        if not (found := self.run_file()):
-            if self.in_use():
-                raise UserError(f"The run in {self.path} is still starting. Try again once it has written worker.env.")
-            raise UserError(f"There is no run in {self.path}. Give the --dir that `russet train` used.")
-        return found
+        """Read run.json, or raise an error that says why the folder has none."""
+        if run_file := self.run_file():
+            return run_file
+        if self.in_use():
+            raise UserError(f"The run in {self.path} is still starting. Try again once it has written worker.env.")
+        raise UserError(f"There is no run in {self.path}. Give the --dir that `russet train` used.")
 
     def saved_summary(self) -> Summary | None:
-        return self._read("summary.json", Summary)
+        """Read summary.json exactly as it was saved, or return None if the folder has none."""
+        return self._read_message("summary.json", Summary)
 
     def summary(self) -> Summary:
-        """The summary as it holds now, whether or not the trainer is alive."""
-        # In this order: a trainer that ends between the two has written its last summary by then.
-        alive = self.in_use()
+        """Return the saved summary, with its state corrected if the trainer has died or a new one is starting."""
+        # The lock is checked first: a trainer that exits between the two reads has saved its last summary by then.
+        trainer_alive = self.in_use()
         summary = self.saved_summary() or Summary(run=self.existing_run().run)
-        if not alive:
+        if not trainer_alive:
             return summary.without_trainer()
-        if summary.state != "running" and (self.path / "starting").exists():
+        if summary.state != "running" and self._starting_marker.exists():
             return summary.model_copy(update={"state": "running", "reason": None, "activity": "starting"})
         return summary
 
     def report(self, summary: Summary) -> str:
+        """Render the HTML report from `summary` and the folder's metrics and samples. Nothing is written."""
         from russet.monitoring.report import render_report
 
-        return render_report(
-            summary, *(Journal(self.path / name).rows() for name in ("metrics.jsonl", "samples.jsonl"))
-        )
+        return render_report(summary, self.metrics.rows(), self.samples.rows())
 
     def store_location(self, run_file: RunFile | None) -> str:
-        return (run_file and run_file.store) or str((self.path / "store").absolute())
+        """Return the store location that `run_file` records, or else the path of the `store` inside this folder."""
+        if run_file and run_file.store:
+            return run_file.store
+        return str((self.path / "store").absolute())
 
     def save_run_file(self, run_file: RunFile) -> None:
+        """Replace run.json, which only its owner may read."""
         with atomic_write(self.path / "run.json", mode=0o600) as file:
             file.write(run_file.encode())
 
     def save_summary(self, summary: Summary) -> None:
+        """Replace summary.json. Only the summary of an ended run is synced to disk, since the others come often."""
         with atomic_write(self.path / "summary.json", durable=summary.state != "running") as file:
             file.write(orjson.dumps(summary.model_dump(), option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
 
     def save_worker_env(self, variables: dict[str, str]) -> None:
+        """Write the variables to worker.env as shell assignments, which only its owner may read."""
         with atomic_write(self.worker_env, mode=0o600) as file:
             file.write("".join(f"{key}={shlex.quote(value)}\n" for key, value in variables.items()).encode())
 
-    def _read(self, name: str, kind: type[Stored]) -> Stored | None:
+    def _read_message(self, name: str, message_type: type[MessageType]) -> MessageType | None:
+        """Decode one of the folder's JSON files, or return None if it does not exist."""
         try:
-            return kind.decode((self.path / name).read_bytes())
+            return message_type.decode((self.path / name).read_bytes())
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (OSError, Unreadable) as error:
             raise UserError(f"{self.path / name}: {brief(error)}. Check that this russet may read it.") from error
 
 
-def worker_variables(run_file: RunFile, env: EnvSection) -> dict[str, str]:
-    """Whoever uses them trusts the run, so they allow its environment."""
-    own_code = {"RUSSET_ALLOW": env.name} | ({"RUSSET_ENV_PATH": env.path} if env.path else {})
-    return (own_code if runs_user_code(env) else {}) | {
+def worker_variables(run_file: RunFile, env: "EnvSection") -> dict[str, str]:
+    """Return the environment variables that make a plain `rq worker` serve this run.
+
+    They are for the operator's own machines, so they also allow the worker to import the run's custom environment.
+    """
+    from russet.environments.registry import runs_user_code  # Slow to import, and `russet status` has no use for it.
+
+    variables = {}
+    if runs_user_code(env):
+        variables["RUSSET_ALLOW"] = env.name
+        if env.path:
+            variables["RUSSET_ENV_PATH"] = env.path
+    return variables | {
         "RQ_WORKER_CLASS": "russet.Worker",
         "RQ_QUEUE_CLASS": "russet.Queue",
         "RQ_REDIS_URL": run_file.redis_url,

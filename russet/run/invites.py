@@ -1,13 +1,15 @@
-"""The operator's half of invites: making one, and revoking it."""
+"""The operator's side of invites: making one, and revoking it. `russet.remote.joining` has the lender's side."""
 
 import logging
 import secrets
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from russet.errors import UserError
 from russet.http.addresses import join_address, split_address
 from russet.producers.invitations import Invitations
+from russet.queues.client_channel import ClientChannel
 from russet.queues.connection import connect
 from russet.queues.credentials import checked_name, password_hash
 from russet.queues.invites import Invite, pack_certificate
@@ -17,36 +19,64 @@ from russet.run.client import FolderClient, RunClient
 log = logging.getLogger(__name__)
 
 
-def make_invite(access: RunClient, name: str, address: str | None) -> Invite:
-    name, port, password = checked_name(name), access.port(), secrets.token_hex(16)
-    head, settings = port.head(), port.client.get_connection_kwargs()
+@dataclass(frozen=True)
+class _PublicAddress:
+    """Where other machines connect to a run, and how they secure the connection."""
+
+    address: str
+    tls: bool
     certificate: str | None
-    if head.gate:
-        where, tls, certificate = head.gate.address, True, head.gate.certificate
-    elif isinstance(access, FolderClient) and access.folder.existing_run().own_redis:
-        raise UserError("Other machines cannot reach this run. Stop it, and resume with --listen 0.0.0.0:7477.")
-    else:
-        where = join_address(settings.get("host", "localhost"), settings.get("port", 6379))
-        tls, authority = urlsplit(access.redis_url()).scheme == "rediss", settings.get("ssl_ca_certs")
-        certificate = pack_certificate(Path(authority).read_text()) if authority else None
-        if not tls:
-            log.warning("This Redis has no TLS, so the invite's password and work can be read on the way.")
-        if any(url.startswith("file:") for url in head.urls.values()):
-            log.warning("The run's store is a folder, so only machines that see it at the same path can join.")
-    where = join_address(*split_address(address)) if address else where
-    port.order(InviteChange(id=secrets.token_hex(8), name=name, hashed=password_hash(password)))
-    database = int(settings.get("db") or 0)
+
+
+def make_invite(run: RunClient, name: str, address: str | None = None) -> Invite:
+    """Have a live run create a Redis credential called `name`, and return the invite that carries its password.
+
+    It replaces any earlier invite of that name. `address` overrides the HOST:PORT at which the invite reaches the run.
+    """
+    name = checked_name(name)
+    channel = run.port()
+    public = _public_address(run, channel)
+    address = join_address(*split_address(address)) if address else public.address
+    password = secrets.token_hex(16)
+    channel.order(InviteChange(id=secrets.token_hex(8), name=name, hashed=password_hash(password)))
     return Invite(
-        run=port.run, name=name, password=password, address=where, tls=tls, database=database, certificate=certificate
+        run=channel.run,
+        name=name,
+        password=password,
+        address=address,
+        tls=public.tls,
+        database=int(channel.client.get_connection_kwargs().get("db") or 0),
+        certificate=public.certificate,
     )
 
 
-def revoke(access: RunClient, name: str) -> None:
-    order = InviteChange(id=secrets.token_hex(8), name=checked_name(name))
-    if not isinstance(access, FolderClient) or access.folder.in_use():
-        return access.port().order(order)
-    # With no trainer, its list is changed here, so that a resume does not let the invite back in.
-    folder, run_file = access.folder, access.folder.existing_run()
-    with folder.held():
-        client = None if run_file.own_redis else connect(run_file.redis_url)
-        return Invitations(folder.invites, run_file.run).obey(order, client)
+def _public_address(run: RunClient, channel: ClientChannel) -> _PublicAddress:
+    """Return the address of the run's TLS proxy, or else of its external Redis. Raises if it has neither."""
+    head = channel.head()
+    if head.gate:
+        return _PublicAddress(head.gate.address, tls=True, certificate=head.gate.certificate)
+    if isinstance(run, FolderClient) and run.folder.existing_run().own_redis:
+        raise UserError("Other machines cannot reach this run. Stop it, and resume with --listen 0.0.0.0:7477.")
+    connection = channel.client.get_connection_kwargs()
+    address = join_address(connection.get("host", "localhost"), connection.get("port", 6379))
+    tls = urlsplit(run.redis_url()).scheme == "rediss"
+    ca_file = connection.get("ssl_ca_certs")
+    certificate = pack_certificate(Path(ca_file).read_text()) if ca_file else None
+    if not tls:
+        log.warning("This Redis has no TLS, so the invite's password and work can be read on the way.")
+    if any(url.startswith("file:") for url in head.urls.values()):
+        log.warning("The run's store is a folder, so only machines that see it at the same path can join.")
+    return _PublicAddress(address, tls, certificate)
+
+
+def revoke_invite(run: RunClient, name: str) -> None:
+    """Delete an invite's credential, which cuts off its workers. Through a run's folder, this needs no live trainer."""
+    change = InviteChange(id=secrets.token_hex(8), name=checked_name(name))
+    if not isinstance(run, FolderClient) or run.folder.in_use():
+        run.port().order(change)
+        return
+    # With no trainer to ask, the saved list is edited here, so that a resume does not let the invite back in.
+    run_file = run.folder.existing_run()
+    with run.folder.held():
+        redis = None if run_file.own_redis else connect(run_file.redis_url)
+        Invitations(run.folder.invites, run_file.run).obey(change, redis)

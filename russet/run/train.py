@@ -1,73 +1,153 @@
-"""`russet train`, alone or as one of torchrun's ranks."""
+"""Starting or resuming a run, alone or under torchrun, and sending the notice of how it ended."""
 
+import logging
 import os
 import signal
-import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from russet.errors import brief
-from russet.files.journal import Journal
+from rich.console import Console
+
+from russet.errors import UserError, brief
+from russet.monitoring.config import NotifySection
 from russet.monitoring.notify import Notifier
-from russet.monitoring.status import closing_lines
-from russet.monitoring.terminal import console
-from russet.recipe.schema import build_recipe
+from russet.queues.summary import Summary
+from russet.recipe.schema import build_recipe, read_recipe
+from russet.recipe.trl import OUTPUT_DIR
 from russet.run.folder import RunFolder
 from russet.run.preflight import Request, preflight, recover, resolve_recipe
-from russet.run.session import Session, logging_to
-from russet.runtime import use_one_malloc_arena
+from russet.run.session import Session
 
 if TYPE_CHECKING:
     from russet.trainer.ranks import Ranks
 
-out, err = console(), console(stderr=True)
+
+@dataclass(frozen=True)
+class TrainResult:
+    """How a call to `train` ended, and what it left in the run's folder."""
+
+    summary: Summary
+    folder: RunFolder
+    exported: bool
+    """Whether the folder's `model` holds the run's final weights."""
+    signal: int | None = None
+    """The signal that stopped the run, if one did."""
+    already_finished: bool = False
+    """Whether the run had finished earlier with the same settings, so that nothing was trained."""
+
+    def outputs(self) -> dict[str, Path]:
+        """Return the paths of the report, adapter and model that the run wrote, each under its label."""
+        paths = {"Report": self.folder.report_file}
+        if self.exported:
+            paths |= {"Adapter": self.folder.adapter, "Model": self.folder.model}
+        return {label: path for label, path in paths.items() if path.exists()}
 
 
-def train_or_follow(request: Callable[[], tuple[Request, Path]]) -> int:
-    """Returns the exit status. Only rank 0 reads the request."""
-    use_one_malloc_arena()
+def request_for_recipe(recipe: str) -> tuple[Request, Path]:
+    """Read a recipe file or bundled name. Returns a request with no overrides or flags, and its default run folder."""
+    settings = read_recipe(recipe)
+    name = Path(recipe).stem
+    default_folder = Path(settings.pop(OUTPUT_DIR, Path("runs", name)))
+    return Request(name, settings, overrides={}), default_folder
+
+
+def train_on_every_rank(
+    read_request: Callable[[], tuple[Request, Path]], console: Console, attended: bool = False
+) -> TrainResult | None:
+    """Call `train` on rank 0, or in the only process. Under torchrun, other ranks help it and return None.
+
+    Only rank 0 calls `read_request`, so that a recipe's warnings and errors appear once.
+    """
+    if not find_spec("torch"):
+        raise UserError("The trainer needs torch. Install russet with its `torch` extra.")
     if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("WORLD_SIZE") == "1":
-        return _train(*request(), None)
+        return train(*read_request(), console, attended)
     from russet.trainer.ranks import process_group
     from russet.trainer.text.building import run_follower_rank
 
     with process_group() as ranks:
         if ranks.rank == 0:
-            return _train(*request(), ranks)
+            return train(*read_request(), console, attended, ranks)
         run_follower_rank(ranks)
-    return 0
+    return None
 
 
-def _train(request: Request, path: Path, ranks: "Ranks | None") -> int:
-    home = RunFolder(path)
-    # A mistake in the recipe leaves no folder behind. A run that is still to be fetched may have the rest of it.
-    if request.run and not home.run_file():
-        given = (request.settings | request.overrides).items()
-        recipe = build_recipe({"model.name": "none", "env.name": "none"} | {k: v for k, v in given if "notify." in k})
-    else:
-        recipe = resolve_recipe(request, home.run_file())[0]
-    with home.held(), logging_to(home.logs / "trainer.log"), ExitStack() as stack:
-        notifier, at_hand = Notifier(recipe.notify, home.path), sys.stdin is not None and sys.stdin.isatty()
+def train(
+    request: Request, path: Path, console: Console, attended: bool = False, ranks: "Ranks | None" = None
+) -> TrainResult:
+    """Start or resume the run in the folder `path`, showing progress on `console`, and return once it has ended.
+
+    A run that cannot start raises; one that fails while training returns a summary whose state is `failed`. Both
+    send the recipe's notice. `attended` means that somebody is at the terminal: an error in the checks before the
+    start then sends none, since the notify command may turn the machine off over a typing mistake.
+
+    Call it from the main thread, where the session installs its signal handlers.
+    """
+    folder = RunFolder(path)
+    notify = _notify_settings(request, folder)  # Before the lock, so that a mistake in the recipe leaves no folder.
+    with folder.held(), _logging_to(folder.logs / "trainer.log"), ExitStack() as stack:
+        notifier = Notifier(notify, folder.path)
+        notify_on_error = not attended
         try:
-            recover(request, home)
-            earlier, summary, caught, exported = home.run_file(), home.saved_summary(), None, home.model.exists()
-            unchanged = earlier and earlier.settings == resolve_recipe(request, earlier)[0].settings()
-            if summary and summary.state == "finished" and unchanged and exported:
-                err.print("This run has already finished. Change train.steps to go on, or use another --dir.")
-            else:
-                plan = preflight(request, home, stack)
-                notifier.run, at_hand = plan.run_file.run, False
-                summary = (term := Session(plan, home, out, ranks, notifier)).run()
-                caught, exported = term.signals.caught, term.exported
+            recover(request, folder)
+            result = _result_if_finished(request, folder)
+            if result is None:
+                plan = preflight(request, folder, stack)
+                notifier.run = plan.run_file.run
+                notify_on_error = True  # The model's download comes next, and people walk away from that.
+                session = Session(plan, folder, console, ranks, notifier)
+                summary = session.run()
+                result = TrainResult(summary, folder, session.exported, session.signals.caught)
         except Exception as error:
-            if not at_hand:  # A command that turns the machine off is no answer to a typing mistake.
+            if notify_on_error:
                 notifier.send("failed", brief(error), 0)
             raise
-        if caught != signal.SIGINT:
-            notifier.send(summary.state, summary.reason or "", summary.steps)
-    samples = Journal(home.path / "samples.jsonl").rows()
-    made = {"Report": home.path / "report.html"} | ({"Adapter": home.adapter, "Model": home.model} if exported else {})
-    out.print("\n".join(closing_lines(summary, samples, {name: path for name, path in made.items() if path.exists()})))
-    return 1 if summary.state == "failed" else 128 + caught if caught else 0
+        if result.signal != signal.SIGINT:
+            notifier.send(result.summary.state, result.summary.reason or "", result.summary.steps)
+    return result
+
+
+def _notify_settings(request: Request, folder: RunFolder) -> NotifySection:
+    """Validate the recipe and return its `[notify]` section.
+
+    For a run that has yet to be restored from its store, only that section is validated, since the store may supply
+    the other keys.
+    """
+    run_file = folder.run_file()
+    if run_file or not request.run:
+        recipe, _ = resolve_recipe(request, run_file)
+        return recipe.notify
+    given = request.settings | request.overrides
+    notify = {key: value for key, value in given.items() if key.startswith("notify.")}
+    return build_recipe({"model.name": "none", "env.name": "none"} | notify).notify
+
+
+def _result_if_finished(request: Request, folder: RunFolder) -> TrainResult | None:
+    """Return the saved result if the run has finished and exported its model, and the request changes no setting."""
+    run_file = folder.run_file()
+    summary = folder.saved_summary()
+    if not (run_file and summary and summary.state == "finished" and folder.model.exists()):
+        return None
+    recipe, _ = resolve_recipe(request, run_file)
+    if recipe.settings() != run_file.settings:
+        return None
+    return TrainResult(summary, folder, exported=True, already_finished=True)
+
+
+@contextmanager
+def _logging_to(path: Path) -> Iterator[None]:
+    """Also append russet's log messages to the file at `path`, for as long as the block runs."""
+    handler = logging.FileHandler(path, encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logger = logging.getLogger("russet")
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        with suppress(OSError):  # Closing flushes, which fails on a full disk.
+            handler.close()

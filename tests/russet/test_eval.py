@@ -7,7 +7,7 @@ import orjson
 import pytest
 
 from russet.environments.protocol import Grade
-from russet.evaluation.scores import Attempt, choose, difference, pass_at, proportion
+from russet.evaluation.scores import Attempt, choose_prompts, paired_difference, pass_at, wilson_interval
 from tests.support.runs import russet
 from tests.support.s3 import serving
 from tests.support.tasks import small_index
@@ -16,7 +16,7 @@ from tests.support.tiny import write_rows
 
 def test_pass_at_k_and_wilsons_interval_have_their_textbook_values():
     assert [pass_at(1, 4, 1), pass_at(2, 4, 1), pass_at(4, 4, 1), pass_at(4, 4, 0)] == [0.25, 0.5, 1, 0]
-    found = proportion([1] * 81 + [0] * 182)
+    found = wilson_interval([1] * 81 + [0] * 182)
     assert (found.low, found.high) == pytest.approx((0.2553, 0.3662), abs=1e-4)
 
 
@@ -28,15 +28,15 @@ def test_the_interval_of_a_difference_covers_the_truth_and_is_never_a_point():
 
     for _ in range(300):
         chances = [0.8 * rng.random() for _ in range(40)]
-        gap = difference(groups(chances), groups([chance + 0.1 for chance in chances]))
+        gap = paired_difference(groups(chances), groups([chance + 0.1 for chance in chances]))
         covered += gap.low <= 0.1 <= gap.high
     assert 0.93 < covered / 300 < 0.995
-    assert difference(groups([1] * 5), groups([1] * 5)).high > 0.2
+    assert paired_difference(groups([1] * 5), groups([1] * 5)).high > 0.2
 
 
 def test_the_slice_depends_on_the_seed_alone():
     lines = [str(number).encode() for number in range(100)]
-    assert choose(lines, 10, 0) == choose(reversed(lines), 20, 0)[:10] != choose(lines, 10, 1)
+    assert choose_prompts(lines, 10, 0) == choose_prompts(reversed(lines), 20, 0)[:10] != choose_prompts(lines, 10, 1)
 
 
 @pytest.fixture

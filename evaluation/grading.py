@@ -1,0 +1,40 @@
+"""Grading completions that a file already holds, with no model."""
+
+from collections.abc import Generator
+from contextlib import closing
+from pathlib import Path
+
+from russet.environments.protocol import BadPrompt, BadReward, Environment, Grade, checked_grade
+from russet.environments.registry import load_environment
+from russet.errors import UserError, brief
+from russet.producers.prompts.readers import read_rows
+from russet.producers.prompts.rows import Columns, to_graded
+from russet.recipe.schema import Settings, build_task
+from russet.run.indexes import api_key
+
+
+def grade_file(
+    path: Path, settings: Settings, prompt_column: str = "", answer_column: str = ""
+) -> Generator[Grade, None, None]:
+    """Yield the grade of each row's completion, in order, from the environment that `settings` describe.
+
+    A row that cannot be graded raises UserError, which names its line.
+    """
+    task = build_task(settings)
+    columns = Columns(prompt_column, answer_column, task.data.decimal)
+    # The reader finds a table's header by a column that it must have. These rows need no prompt.
+    header = Columns(decimal=task.data.decimal, usual=("completion",))
+    with closing(load_environment(task.env, api_key())) as environment:
+        yield from read_rows(path, header, lambda row: _grade_row(environment, row, columns))
+
+
+def _grade_row(environment: Environment, row: object, columns: Columns) -> Grade:
+    """Grade one row. Every failure is raised as BadPrompt, to which the reader adds the row's place in its file."""
+    prompt, completion = to_graded(row, columns, environment.info.verbatim)
+    environment.check(prompt)
+    try:
+        return checked_grade(environment, prompt, completion)
+    except BadReward as error:
+        raise BadPrompt(f"bad_reward: {error}. Fix the grader") from error
+    except UserError as error:
+        raise BadPrompt(f"env_error: {brief(error)}") from error
