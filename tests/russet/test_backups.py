@@ -1,3 +1,5 @@
+"""Copying checkpoints to the store."""
+
 from russet.run.backups import Uploader
 from russet.run.folder import RunFolder
 from russet.trainer.checkpoints import Checkpoints, Manifest
@@ -17,12 +19,16 @@ def test_a_last_upload_that_fails_fails_the_run_and_leaves_the_one_before(tmp_pa
         (folder / "shard").write_text(folder.name)
         return [{"shard": folder.name}]
 
-    store, folder, failures = Failing(tmp_path / "store"), RunFolder(tmp_path), []
+    store = Failing(tmp_path / "store")
+    folder = RunFolder(tmp_path)
+    failures = []
     for step in (1, 2, 3):
-        store.broken, uploader = step == 3, Uploader(store, folder, 1, failures.append)
+        store.broken = step == 3
+        uploader = Uploader(store, folder, 1, failures.append)
         uploader.offer(Checkpoints(folder.checkpoints).save(Manifest(step=step), write))
         uploader.close()
     assert [key for key in store.sizes("checkpoints/") if "manifest" in key] == [
         "checkpoints/00000001-000002/manifest.json"
     ]
-    assert ["not in the store: The store is down" in each for each in failures] == [True]
+    assert len(failures) == 1
+    assert "not in the store: The store is down" in failures[0]

@@ -1,3 +1,5 @@
+"""Evaluation: its statistics, and scoring a model behind an endpoint."""
+
 import math
 import os
 import random
@@ -7,6 +9,8 @@ import orjson
 import pytest
 
 from russet.environments.protocol import Grade
+from russet.errors import UserError
+from russet.evaluation.evaluate import EvalRequest, evaluate_models
 from russet.evaluation.scores import Attempt, choose_prompts, paired_difference, pass_at, wilson_interval
 from tests.support.runs import russet
 from tests.support.s3 import serving
@@ -21,7 +25,8 @@ def test_pass_at_k_and_wilsons_interval_have_their_textbook_values():
 
 
 def test_the_interval_of_a_difference_covers_the_truth_and_is_never_a_point():
-    rng, covered = random.Random(0), 0
+    rng = random.Random(0)
+    covered = 0
 
     def groups(chances):
         return [[Attempt(Grade(float(rng.random() < chance)), False, []) for _ in range(2)] for chance in chances]
@@ -34,14 +39,18 @@ def test_the_interval_of_a_difference_covers_the_truth_and_is_never_a_point():
     assert paired_difference(groups([1] * 5), groups([1] * 5)).high > 0.2
 
 
-def test_the_slice_depends_on_the_seed_alone():
+def test_the_chosen_prompts_depend_on_the_seed_and_not_on_their_order():
     lines = [str(number).encode() for number in range(100)]
     assert choose_prompts(lines, 10, 0) == choose_prompts(reversed(lines), 20, 0)[:10] != choose_prompts(lines, 10, 1)
 
 
 @pytest.fixture
 def endpoint():
-    """Stands in for an OpenAI-compatible server. A question says how to answer it."""
+    """Yield the URL of a stand-in for an OpenAI-compatible server, which answers its first request with 429.
+
+    It calls the task's tool with the question's text. The questions `blank`, `silent` and `long` get an empty call,
+    no call, and a truncated reply.
+    """
     asked = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -49,10 +58,12 @@ def endpoint():
             self.reply(200, {"data": [{"id": "only"}]})
 
         def do_POST(self):
-            asked.append(request := orjson.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            request = orjson.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            asked.append(request)
             if len(asked) == 1 or self.headers["Authorization"] != "Bearer key":
                 return self.reply(429 if len(asked) == 1 else 401, {})
-            last, message = request["messages"][-1], {"content": "Hmm."}
+            last = request["messages"][-1]
+            message = {"content": "Hmm."}
             word = last["content"].partition("\n")[0].strip(".")
             if last["role"] == "tool":
                 message = {"content": f"<answer>{word.split()[-1]}</answer>" if last["tool_call_id"] == "c" else ""}
@@ -81,7 +92,8 @@ def test_an_endpoint_is_scored_with_every_outcome(endpoint, tmp_path):
     write_rows(
         tmp_path / "test.jsonl", [{"problem": word, "answer": 1} for word in ("1", "2", "blank", "silent", "long")]
     )
-    flags, env = ("--env", "math", "--data", tmp_path, "-k", 2), os.environ | {"OPENAI_API_KEY": "key"}
+    flags = ("--env", "math", "--data", tmp_path, "-k", 2)
+    env = os.environ | {"OPENAI_API_KEY": "key"}
     printed = russet("eval", endpoint, f"{endpoint}#other", *flags, env=env).stdout
     assert "pass@2    0.200  (95% interval 0.036 to 0.624)" in printed
     assert all(printed.count(f"{name} 2 (20%)") == 2 for name in ("right", "wrong", "blank", "no_call", "cut_off"))
@@ -97,3 +109,29 @@ def test_an_endpoint_searches_over_several_turns(endpoint, tmp_path):
     flags = ("--env", "search", "--data", data, "--set", f"env.index={tmp_path / 'index'}", "--json")
     result = orjson.loads(russet("eval", endpoint, *flags, env=os.environ | {"OPENAI_API_KEY": "key"}).stdout)
     assert math.isclose(result["models"][0]["pass_at"]["1"]["value"], 1)
+
+
+def test_an_evaluation_called_from_python_returns_its_scores_and_writes_traces(endpoint, tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("OPENAI_API_KEY", "key")
+    small_index(tmp_path / "index")
+    rows = [{"question": word, "golden_answers": ["night"]} for word in ("fox", "silent")]
+    task = {
+        "env.name": "search",
+        "env.index": str(tmp_path / "index"),
+        "data.path": str(write_rows(tmp_path / "prompts.jsonl", rows)),
+        "rollout.temperature": 0.7,
+    }
+    result = evaluate_models(EvalRequest([endpoint], recipe=task, samples=2, traces=tmp_path / "traces.jsonl"))
+    assert (result.env, result.prompts, result.temperature, result.difference) == ("search", 2, 0.7, None)
+    assert [(scores.model, scores.pass_at[2].value) for scores in result.models] == [(endpoint, 0.5)]
+    traces = [orjson.loads(line) for line in (tmp_path / "traces.jsonl").read_bytes().splitlines()]
+    assert [(row["number"], row["sample"]) for row in traces] == [(0, 0), (0, 1), (1, 0), (1, 1)]
+    assert capfd.readouterr().out == ""
+
+
+@pytest.mark.parametrize(
+    ("models", "message"), [([], "Name one model"), (["a", "b", "c"], "Name one model"), (["a"], "Say which task")]
+)
+def test_an_evaluation_needs_one_or_two_models_and_a_task(models, message):
+    with pytest.raises(UserError, match=message):
+        evaluate_models(EvalRequest(models))

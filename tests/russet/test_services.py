@@ -22,6 +22,7 @@ esac
 
 @pytest.fixture(params=[services.Launchd, services.Systemd])
 def service(request, tmp_path, monkeypatch):
+    """Return each kind of service in a temporary home, with scripts in place of the service managers."""
     for name in ("launchctl", "systemctl"):
         (tmp_path / name).write_text(SCRIPT)
         (tmp_path / name).chmod(0o755)
@@ -35,7 +36,7 @@ def service(request, tmp_path, monkeypatch):
 def test_a_service_installs_twice_runs_and_goes_without_trace(service):
     for _ in range(2):
         services.install(service, ['--name=a"b $HOME 100%\nUser=root'])
-    assert service.running()
+    assert services.state_of(service) == "running"
     written = service.path.read_bytes()
     assert b"hunter2" not in written
     if isinstance(service, services.Launchd):
@@ -43,8 +44,16 @@ def test_a_service_installs_twice_runs_and_goes_without_trace(service):
         assert plistlib.loads(written)["ProgramArguments"] == expected
     else:
         assert b'"join" "--name=a\\"b $$HOME 100%%\\nUser=root"\n' in written
-    assert (services.uninstall(service), services.uninstall(service)) == (True, False)
+    assert services.uninstall(service)
+    assert not services.uninstall(service)
     assert not service.running()
+    assert services.state_of(service) == "absent"
+
+
+def test_an_installed_service_that_has_stopped_says_so(service):
+    services.install(service, [])
+    service.stop()
+    assert services.state_of(service) == "stopped"
 
 
 def test_a_service_that_cannot_start_is_explained_and_not_left_behind(service, tmp_path):
