@@ -1,6 +1,11 @@
-"""An anchor: all the weights, as a safetensors file. Codes are packed four to a U32, as MLX reads them.
+"""Writing and opening anchors. An anchor is a full copy of one version's weights.
 
-The layout is written and mapped here because the safetensors library cannot give bfloat16 to numpy.
+It is an ordinary safetensors file: the header's length as a little-endian uint64, the JSON header, and the tensors'
+bytes. Tensors are BF16, except that 8-bit codes are packed four to a U32, as MLX reads them. The metadata has the
+labels of `planes.labels`, and the digest of the weights.
+
+The safetensors library does not serve here. It raises TypeError when asked for a bfloat16 tensor as numpy, and it
+writes a file only from tensors that are all in memory at once.
 """
 
 import math
@@ -17,36 +22,49 @@ from russet.errors import brief
 from russet.weights.planes import Bits, Digest, Mismatch, Shapes, Source, check_labels, is_codes, labels, plane_of
 
 CODEC = "raw"
-_LARGEST_HEADER = 100_000_000
+_MAX_HEADER_BYTES = 100_000_000
 
 
 def write_tensors(
-    file: IO[bytes], shapes: Shapes, tensors: Iterable[NDArray[Any]], metadata: Mapping[str, str], wide: bool = False
+    file: IO[bytes],
+    shapes: Shapes,
+    tensors: Iterable[NDArray[Any]],
+    metadata: Mapping[str, str],
+    float32: bool = False,
 ) -> None:
-    """Write `tensors`, which come in the order of `shapes`, one at a time. `wide` ones are float32."""
+    """Write a safetensors file, one tensor at a time. `tensors` must come in the order of `shapes`.
+
+    Apart from quantised codes, they are bfloat16 bit patterns, or float32 values if `float32` is set.
+    """
     header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     offset = 0
     for name, shape in shapes.items():
-        dtype, size = ("F32", 4) if wide else ("BF16", 2)
+        dtype, itemsize = ("F32", 4) if float32 else ("BF16", 2)
         if is_codes(name, shapes):
-            dtype, size, shape = "U32", 4, (*shape[:-1], shape[-1] // 4)
-        end = offset + size * math.prod(shape)
+            dtype, itemsize = "U32", 4
+            shape = (*shape[:-1], shape[-1] // 4)
+        end = offset + itemsize * math.prod(shape)
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, end]}
         offset = end
     encoded = orjson.dumps(header)
-    encoded += b" " * (-len(encoded) % 8)
+    encoded += b" " * (-len(encoded) % 8)  # Aligns the data, so that it can be memory-mapped.
     file.write(struct.pack("<Q", len(encoded)) + encoded)
     for bits in tensors:
         file.write(np.ascontiguousarray(bits).data)
 
 
 def write_anchor(file: IO[bytes], shapes: Shapes, tensors: Iterable[Bits], digest: str) -> None:
+    """Write `tensors`, which come in the order of `shapes`, as an anchor that is labelled with `digest`."""
     write_tensors(file, shapes, tensors, labels("anchor", CODEC, plane_of(shapes)) | {"digest": digest})
 
 
 def write_source(file: IO[bytes], source: Source) -> str:
-    """Reads the tensors twice, so as to hold only one at a time. Returns their digest."""
-    shapes, digest = {}, Digest()
+    """Write the tensors that `source` yields as an anchor, and return their digest.
+
+    The header needs the digest, so `source` is read twice. That way only one tensor is in memory at a time.
+    """
+    shapes = {}
+    digest = Digest()
     for name, bits in source():
         shapes[name] = bits.shape
         digest.add(name, bits.shape, bits)
@@ -55,17 +73,24 @@ def write_source(file: IO[bytes], source: Source) -> str:
 
 
 def open_anchor(path: Path) -> dict[str, Bits]:
-    """Map an anchor's tensors without reading them. The caller checks their digest."""
+    """Memory-map an anchor, and return its tensors by name as read-only arrays.
+
+    Raises Mismatch if the file is malformed. The values are not read, so the caller must check their digest.
+    """
     try:
         with path.open("rb") as file:
-            (size,) = struct.unpack("<Q", file.read(8))
-            header = orjson.loads(file.read(min(size, _LARGEST_HEADER)))
+            (header_bytes,) = struct.unpack("<Q", file.read(8))
+            header = orjson.loads(file.read(min(header_bytes, _MAX_HEADER_BYTES)))
         check_labels(header.pop("__metadata__"), "anchor", CODEC)
-        data, tensors = np.asarray(np.memmap(path, np.uint8, "r", offset=8 + size)), {}
+        data = np.asarray(np.memmap(path, np.uint8, "r", offset=8 + header_bytes))
+        tensors: dict[str, Bits] = {}
         for name, entry in header.items():
-            raw, shape = data[slice(*entry["data_offsets"])], entry["shape"]
-            codes = is_codes(name, header)
-            tensors[name] = raw.reshape(*shape[:-1], 4 * shape[-1]) if codes else raw.view(np.uint16).reshape(shape)
+            start, end = entry["data_offsets"]
+            shape = entry["shape"]
+            if is_codes(name, header):
+                tensors[name] = data[start:end].reshape(*shape[:-1], 4 * shape[-1])
+            else:
+                tensors[name] = data[start:end].view(np.uint16).reshape(shape)
         return tensors
     except (struct.error, ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         raise Mismatch(f"the anchor is damaged: {brief(error)}") from error

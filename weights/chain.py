@@ -1,4 +1,7 @@
-"""The version chain: which objects exist, the cheapest route through them, and which may go."""
+"""The version chain: the anchors and deltas in a store, the cheapest route through them, and which can be deleted.
+
+These are pure functions. An object's key names its version and digests, so a listing of the store gives the chain.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -6,22 +9,27 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-PREFIX, BASE_PREFIX = "weights/", "base/"
+PREFIX = "weights/"
+BASE_PREFIX = "base/"
 DISK_ADVANTAGE = 20
 """How many bytes from a worker's own disk cost as much as one from the store."""
-_KEY = re.compile(rf"{PREFIX}(\d+)-([0-9a-f]{{32}})(?:-from-([0-9a-f]{{32}}))?\.safetensors")
-Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+
+_HEX = "[0-9a-f]{32}"
+_KEY = re.compile(rf"{PREFIX}(?P<version>\d+)-(?P<digest>{_HEX})(?:-from-(?P<base>{_HEX}))?\.safetensors")
+_BASE_KEY = re.compile(rf"{BASE_PREFIX}(?P<digest>{_HEX})\.safetensors")
+HexDigest = Annotated[str, Field(pattern=f"^{_HEX}$")]
 
 
 class StoredObject(BaseModel):
-    """One stored object. Its key says all but its size, so a listing of the store gives the chain."""
+    """Describes one anchor or delta in the store. Its fields are sent to workers, in `Head.links`."""
 
     model_config = ConfigDict(frozen=True)
 
     version: int
-    digest: Digest
-    base: Digest | None = None
-    """The digest that a delta applies to; None for an anchor."""
+    digest: HexDigest
+    """The digest of the weights at this version, which is not a hash of the file."""
+    base: HexDigest | None = None
+    """The digest of the weights that a delta applies to. An anchor has None."""
     bytes: int
 
     @property
@@ -30,66 +38,86 @@ class StoredObject(BaseModel):
 
     @property
     def key(self) -> str:
-        return f"{PREFIX}{self.version:08d}-{self.digest}{f'-from-{self.base}' if self.base else ''}.safetensors"
+        """The object's key in the store, which encodes every field but its size."""
+        origin = f"-from-{self.base}" if self.base else ""
+        return f"{PREFIX}{self.version:08d}-{self.digest}{origin}.safetensors"
 
 
 class BaseWeights(StoredObject):
-    """The starting model, stored once as an anchor. With LoRA, versions hold only the adapters that go on it."""
+    """Describes the starting model, stored once as an anchor. With LoRA, versions hold only the adapters for it."""
 
     version: int = 0
 
     @property
     def key(self) -> str:
+        """The starting model's key in the store, which is apart from the versions so that it is never pruned."""
         return f"{BASE_PREFIX}{self.digest}.safetensors"
 
 
-def base_from_listing(sizes: dict[str, int]) -> BaseWeights | None:
-    matches = ((re.fullmatch(rf"{BASE_PREFIX}([0-9a-f]{{32}})\.safetensors", key), size) for key, size in sizes.items())
-    return next((BaseWeights(digest=found[1], bytes=size) for found, size in matches if found), None)
-
-
 def model_key(name: str) -> str:
-    """Where the store keeps one of the model's config and tokenizer files."""
+    """Return the store's key for one of the model's config and tokenizer files."""
     return f"model/{name}"
 
 
-def in_order(links: Iterable[StoredObject]) -> list[StoredObject]:
-    return sorted(set(links), key=lambda link: (link.version, link.kind))
-
-
 def from_listing(sizes: dict[str, int]) -> list[StoredObject]:
-    matches = ((_KEY.fullmatch(key), size) for key, size in sizes.items())
-    return in_order(StoredObject(version=int(m[1]), digest=m[2], base=m[3], bytes=size) for m, size in matches if m)
+    """Parse a store's listing (key to size) into its anchors and deltas, oldest first. Other keys are ignored."""
+    objects = []
+    for key, size in sizes.items():
+        if match := _KEY.fullmatch(key):
+            version = int(match["version"])
+            objects.append(StoredObject(version=version, digest=match["digest"], base=match["base"], bytes=size))
+    return in_order(objects)
+
+
+def base_from_listing(sizes: dict[str, int]) -> BaseWeights | None:
+    """Find the starting model in a store's listing (key to size). Returns None if the run did not store one."""
+    for key, size in sizes.items():
+        if match := _BASE_KEY.fullmatch(key):
+            return BaseWeights(digest=match["digest"], bytes=size)
+    return None
+
+
+def in_order(objects: Iterable[StoredObject]) -> list[StoredObject]:
+    """Sort objects by version, with an anchor before the delta of the same version, and drop duplicates."""
+    return sorted(set(objects), key=lambda stored: (stored.version, stored.kind))
 
 
 def route(
-    links: Sequence[StoredObject],
+    objects: Sequence[StoredObject],
     held: str | None,
     version: int,
     cached: Callable[[StoredObject], bool] = lambda _: False,
 ) -> list[StoredObject] | None:
-    """The fewest bytes that take weights with digest `held` to `version`; None if nothing does."""
-    best: dict[str | None, tuple[int, list[StoredObject]]] = {None: (0, []), held: (0, [])}
+    """Return the objects to apply, in order, that reach `version` with the fewest bytes to download.
+
+    `held` is the digest of the weights that the caller has, if any, and `cached` says whether an object is already
+    on its disk. The list is empty if `held` is that version already. Returns None if there is no route.
+    """
+    # For each digest that can be reached: the least cost, and its route. Anchors start from None, which is free.
+    cheapest: dict[str | None, tuple[int, list[StoredObject]]] = {None: (0, []), held: (0, [])}
     target = None
-    for link in in_order(links):
-        if link.version == version:
-            target = link.digest
-        if link.version <= version and link.base in best:
-            cost, path = best[link.base]
-            cost += link.bytes // DISK_ADVANTAGE if cached(link) else link.bytes
-            if link.digest not in best or cost < best[link.digest][0]:
-                best[link.digest] = (cost, [*path, link])
-    return best[target][1] if target and target in best else None
+    for stored in in_order(objects):
+        if stored.version == version:
+            target = stored.digest
+        if stored.version <= version and stored.base in cheapest:
+            cost, path = cheapest[stored.base]
+            cost += stored.bytes // DISK_ADVANTAGE if cached(stored) else stored.bytes
+            if stored.digest not in cheapest or cost < cheapest[stored.digest][0]:
+                cheapest[stored.digest] = (cost, [*path, stored])
+    if target is None or target not in cheapest:
+        return None
+    return cheapest[target][1]
 
 
-def anchor_due(links: Sequence[StoredObject], every: int) -> bool:
-    """Whether a new worker's route has grown long or heavy enough to be worth another anchor."""
-    anchor = max((link for link in links if link.kind == "anchor"), key=lambda link: link.version)
-    since = [link.bytes for link in links if link.version > anchor.version]
-    return max(link.version for link in links) - anchor.version >= every or sum(since) > anchor.bytes
+def anchor_due(objects: Sequence[StoredObject], every: int) -> bool:
+    """Return whether the newest anchor is `every` versions old, or smaller than the deltas since it put together."""
+    anchor = max((stored for stored in objects if stored.kind == "anchor"), key=lambda stored: stored.version)
+    newest = max(stored.version for stored in objects)
+    delta_bytes = sum(stored.bytes for stored in objects if stored.version > anchor.version)
+    return newest - anchor.version >= every or delta_bytes > anchor.bytes
 
 
-def obsolete(links: Sequence[StoredObject], keep_anchors: int) -> list[StoredObject]:
-    """What comes before the oldest anchor that is kept."""
-    kept = sorted(link.version for link in links if link.kind == "anchor")[-keep_anchors:]
-    return [link for link in links if kept and link.version < kept[0]]
+def obsolete(objects: Sequence[StoredObject], keep_anchors: int) -> list[StoredObject]:
+    """Return the objects that can be deleted: those older than all of the newest `keep_anchors` anchors."""
+    kept = sorted(stored.version for stored in objects if stored.kind == "anchor")[-keep_anchors:]
+    return [stored for stored in objects if kept and stored.version < kept[0]]

@@ -1,3 +1,5 @@
+"""The recipe's `[weights]` section."""
+
 from typing import Literal
 
 from pydantic import Field
@@ -6,6 +8,8 @@ from russet.sections import Section
 
 
 class WeightsSection(Section):
+    """The format in which weights are published, and how many versions the store keeps."""
+
     plane: Literal["bf16", "int8g64"] = "bf16"
     """The form in which weights are published: `bf16`, or `int8g64` at about half the size."""
     anchor_every: int = Field(50, ge=1, le=1000)

@@ -1,8 +1,14 @@
-"""A lossless delta: the tensors' changed blocks.
+"""Writing and applying deltas. A delta is the exact change from one version of the weights to the next.
 
-The object is a safetensors file. `frames` has the frames end to end. `blocks` is a table under zstd, of five rows of
-int32: each block's tensor (its place among the sorted names), its number, its count of steps, where its noise starts
-(DENSE for a dense block), and for the last block of a frame, the frame's size in bytes.
+Each tensor is flattened and cut into blocks of BLOCK values. A block that did not change is left out. One that changed
+a lot becomes a dense frame, and the others are gathered into sparse frames. `frames.py` has the layout of both.
+
+The file is safetensors. Its metadata has the labels of `planes.labels`, the digest of the weights that it applies to
+(`base`) and the digest of the result (`digest`). It has two arrays of bytes:
+
+    frames   The frames, end to end.
+    blocks   A table with one `_TableRow` for each changed block, in the order of the frames. It is stored as
+             little-endian int32, one column after another, and compressed with zstd.
 """
 
 import threading
@@ -10,7 +16,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -23,95 +29,150 @@ from russet.weights.planes import BF16, Bits, Mismatch, check_labels, labels
 
 CODEC = "gap-step-zstd"
 BLOCK = 1 << 22
-FRAME = 1 << 15
+"""The number of values in a block. A tensor's last block may have fewer."""
+CHANGES_PER_FRAME = 1 << 15
 """A sparse frame ends with the block that takes it to this many changes."""
 DENSE = -1
-LARGEST_TABLE = 1 << 24
+"""The `noise_offset` that marks a block as dense."""
+MAX_TABLE_BYTES = 1 << 24
+
+
+class _TableRow(NamedTuple):
+    """One changed block, as the delta's table describes it."""
+
+    tensor: int
+    """The tensor's index among the sorted names."""
+    block: int
+    """The block's index in its tensor."""
+    steps: int
+    """How many steps the frame has for it: one for each change, or for each value if it is dense."""
+    noise_offset: int
+    """The bit at which its noise starts in a sparse frame, or DENSE."""
+    frame_bytes: int
+    """The size of the frame if this is the frame's last block, and otherwise 0."""
+
+
+_COLUMNS = len(_TableRow._fields)
+
+
+@dataclass
+class _PendingFrame:
+    """The changes gathered so far for a sparse frame, by tensor index and block index."""
+
+    blocks: dict[tuple[int, int], frames.BlockChanges] = field(default_factory=dict)
+    changes: int = 0
 
 
 class DeltaWriter:
+    """Builds one delta in memory: call `add` for each tensor, in any order, and then `finish`.
+
+    A writer belongs to one thread. To encode in parallel, give each thread its own, and merge them in `finish`.
+    """
+
     def __init__(self) -> None:
-        self._table: list[tuple[int, int, int, int, int]] = []
+        self._table: list[_TableRow] = []
         self._frames = bytearray()
-        self._pending: dict[np.dtype[Any], dict[tuple[int, int], frames.Changes]] = defaultdict(dict)
-        self._counts: dict[np.dtype[Any], int] = defaultdict(int)
+        # A sparse frame's values are all of one dtype, and the int8g64 plane has two.
+        self._pending: dict[np.dtype[Any], _PendingFrame] = defaultdict(_PendingFrame)
         # Short matches in noise cost more than they save, so only long runs are matched.
         settings = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6, write_content_size=False)
         self._zstd = zstandard.ZstdCompressor(compression_params=settings)
 
     def add(self, tensor: int, old: Bits, new: Bits) -> None:
-        """Code one flat tensor."""
-        for number, start in enumerate(range(0, len(old), BLOCK)):
-            before, after = old[start : start + BLOCK], new[start : start + BLOCK]
-            if (positions := frames.changed(before, after)) is None:
-                self._frames += (frame := frames.encode_dense(before, after, self._zstd))
-                self._table.append((tensor, number, len(before), DENSE, len(frame)))
+        """Encode the change from `old` to `new`, both flattened. `tensor` is their index among the sorted names."""
+        for block, start in enumerate(range(0, len(old), BLOCK)):
+            old_block = old[start : start + BLOCK]
+            new_block = new[start : start + BLOCK]
+            positions = frames.changed(old_block, new_block)
+            if positions is None:
+                frame = frames.encode_dense(old_block, new_block, self._zstd)
+                self._frames += frame
+                self._table.append(_TableRow(tensor, block, len(old_block), DENSE, len(frame)))
             elif len(positions):
-                changes = frames.Changes(positions, before.take(positions), after.take(positions))
-                self._pending[old.dtype][tensor, number] = changes
-                self._counts[old.dtype] += len(positions)
-                if self._counts[old.dtype] >= FRAME:
-                    self._end_frame(old.dtype)
+                changes = frames.BlockChanges(positions, old_block.take(positions), new_block.take(positions))
+                pending = self._pending[old.dtype]
+                pending.blocks[tensor, block] = changes
+                pending.changes += len(positions)
+                if pending.changes >= CHANGES_PER_FRAME:
+                    self._flush_sparse_frame(old.dtype)
 
     def finish(self, base: str, digest: str, plane: str = BF16, others: Sequence["DeltaWriter"] = ()) -> bytes:
-        """`others` have coded other tensors of the same delta."""
+        """Return the delta's file, merging in the tensors that the writers in `others` encoded.
+
+        `base` and `digest` are the digests of the weights before and after the change.
+        """
         for writer in (self, *others):
-            for kind in list(writer._pending):
-                writer._end_frame(kind)
+            for dtype in list(writer._pending):
+                writer._flush_sparse_frame(dtype)
         for other in others:
             self._table += other._table
             self._frames += other._frames
-        table = zstandard.compress(np.array(self._table, "<i4").reshape(-1, 5).T.tobytes())
+        table = zstandard.compress(np.array(self._table, "<i4").reshape(-1, _COLUMNS).T.tobytes())
         arrays = {"blocks": np.frombuffer(table, np.uint8), "frames": np.frombuffer(self._frames, np.uint8)}
         return safetensors.numpy.save(arrays, labels("delta", CODEC, plane) | {"base": base, "digest": digest})
 
-    def _end_frame(self, kind: np.dtype[Any]) -> None:
-        blocks, self._counts[kind] = self._pending.pop(kind), 0
-        frame, offsets = frames.encode_sparse(list(blocks.values()), self._zstd)
-        sizes = [0] * (len(blocks) - 1) + [len(frame)]
-        for (place, changes), offset, size in zip(blocks.items(), offsets, sizes, strict=True):
-            self._table.append((*place, len(changes.positions), offset, size))
+    def _flush_sparse_frame(self, dtype: np.dtype[Any]) -> None:
+        """Encode the pending changes of this dtype as a sparse frame, and add its blocks to the table."""
+        blocks = self._pending.pop(dtype).blocks
+        frame, noise_offsets = frames.encode_sparse(list(blocks.values()), self._zstd)
+        for ((tensor, block), changes), noise_offset in zip(blocks.items(), noise_offsets, strict=True):
+            self._table.append(_TableRow(tensor, block, len(changes.positions), noise_offset, frame_bytes=0))
+        self._table[-1] = self._table[-1]._replace(frame_bytes=len(frame))
         self._frames += frame
 
 
 @dataclass
-class _Frame:
+class _LazyFrame:
+    """One frame of a delta that is being read. The threads that apply its blocks share it.
+
+    A sparse frame is much larger decoded than stored, so it stays decoded only from its first block to its last.
+    """
+
     data: frames.Bytes
-    count: int = 0
+    steps: int = 0
     unapplied: int = 0
-    decoded: frames.Sparse | None = None
-    """Kept only until each of its changes has been made."""
+    decoded: frames.SparseFrame | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def sparse(self, count: int) -> frames.Sparse:
-        """For making so many of its changes."""
+    def decode_for(self, steps: int) -> frames.SparseFrame:
+        """Return the decoded frame, for a caller about to apply `steps` of its steps. It is cached until all are."""
         with self.lock:
-            decoded = self.decoded or frames.Sparse(self.data.tobytes(), self.count)
-            self.unapplied = (self.unapplied or self.count) - count
-            self.decoded = decoded if self.unapplied else None
+            if self.decoded is None:
+                self.decoded = frames.SparseFrame(self.data.tobytes(), self.steps)
+                self.unapplied = self.steps
+            decoded = self.decoded
+            self.unapplied -= steps
+            if not self.unapplied:
+                self.decoded = None
         return decoded
 
 
+class _ChangedBlock(NamedTuple):
+    """Where a changed block lies in its tensor, and where its steps lie in its frame."""
+
+    start: int
+    frame: _LazyFrame
+    first_step: int
+    steps: int
+    noise_offset: int
+
+
 class Delta:
+    """A delta, read from a file and applied one tensor at a time. A damaged one raises Mismatch.
+
+    It holds the compressed frames in memory. Several threads may apply different tensors at once.
+    """
+
     def __init__(self, path: Path) -> None:
-        self._blocks: dict[int, list[tuple[int, _Frame, int, int, int]]] = defaultdict(list)
         try:
             with safetensors.safe_open(path, "np") as file:
-                metadata, packed, data = file.metadata() or {}, file.get_tensor("blocks"), file.get_tensor("frames")
+                metadata = file.metadata() or {}
+                table = file.get_tensor("blocks")
+                frame_data = file.get_tensor("frames")
             check_labels(metadata, "delta", CODEC)
             self.base: str = metadata["base"]
             self.digest: str = metadata["digest"]
-            table, frame = frames.expanded(packed.tobytes(), LARGEST_TABLE), _Frame(data)
-            rows = table.view("<i4").reshape(5, -1).T.tolist()
-            if len({(row[0], row[1]) for row in rows}) < len(rows):
-                raise ValueError("it has a block twice")
-            for tensor, number, count, offset, size in rows:
-                if min(tensor, number) < 0 or not 0 < count <= BLOCK or frame.count > BLOCK:
-                    raise ValueError("a block or a frame is too large")
-                self._blocks[tensor].append((number * BLOCK, frame, frame.count, count, offset))
-                frame.count += count
-                if size:
-                    frame.data, frame = frame.data[:size], _Frame(frame.data[size:])
+            self._blocks = _blocks_by_tensor(table, frame_data)
         except (
             safetensors.SafetensorError,
             zstandard.ZstdError,
@@ -122,26 +183,49 @@ class Delta:
         ) as error:
             raise Mismatch(f"the delta is damaged: {brief(error)}") from error
 
-    def expect(self, tensors: int) -> None:
-        """Call before applying it. A block that is never applied would keep its frame in memory."""
+    def check_tensor_count(self, tensors: int) -> None:
+        """Raise Mismatch if the delta changes a tensor beyond the model's `tensors`. Call this before applying it."""
+        # Such a block would never be applied, and so would keep its decoded frame in memory.
         if max(self._blocks, default=-1) >= tensors:
             raise Mismatch("the delta is for a model with more tensors")
 
     def apply(self, tensor: int, bits: Bits) -> list[frames.Indices | None]:
-        """Change one flat tensor in place. The caller checks the digest of the result. Safe in many threads.
+        """Update one flattened tensor in place. `tensor` is its index among the sorted names.
 
-        Returns the changed positions in each block, or None for one that is dense.
+        Returns, for each changed block, the positions in `bits` that changed, or None if the block is dense. The
+        caller must check the digest of the result.
         """
-        touched: list[frames.Indices | None] = []
+        changed: list[frames.Indices | None] = []
         try:
-            for start, frame, first, count, offset in self._blocks.get(tensor, ()):
+            for start, frame, first_step, steps, noise_offset in self._blocks.get(tensor, ()):
                 block = bits[start : start + BLOCK]
-                if offset == DENSE:
+                if noise_offset == DENSE:
                     frames.apply_dense(frame.data.tobytes(), block)
-                    touched.append(None)
-                    continue
-                positions = frame.sparse(count).apply(first, count, offset, block)
-                touched.append(positions + start if start else positions)
+                    changed.append(None)
+                else:
+                    positions = frame.decode_for(steps).apply(first_step, steps, noise_offset, block)
+                    changed.append(positions + start if start else positions)
         except (zstandard.ZstdError, ValueError, IndexError, TypeError) as error:
             raise Mismatch(f"the delta is damaged: {brief(error)}") from error
-        return touched
+        return changed
+
+
+def _blocks_by_tensor(table: frames.Bytes, frame_data: frames.Bytes) -> dict[int, list[_ChangedBlock]]:
+    """Parse a delta's compressed table into each tensor's changed blocks. Raises ValueError if it is inconsistent."""
+    columns = frames.decompress(table.tobytes(), MAX_TABLE_BYTES).view("<i4").reshape(_COLUMNS, -1)
+    rows = [_TableRow._make(row) for row in columns.T.tolist()]
+    if len({(row.tensor, row.block) for row in rows}) < len(rows):
+        raise ValueError("it has a block twice")
+    blocks = defaultdict(list)
+    # A frame's size comes with its last block. Until then, its data runs to the end of the file.
+    frame = _LazyFrame(frame_data)
+    for row in rows:
+        if min(row.tensor, row.block) < 0 or not 0 < row.steps <= BLOCK or frame.steps > BLOCK:
+            raise ValueError("a block or a frame is too large")
+        blocks[row.tensor].append(_ChangedBlock(row.block * BLOCK, frame, frame.steps, row.steps, row.noise_offset))
+        frame.steps += row.steps
+        if row.frame_bytes:
+            rest = frame.data[row.frame_bytes :]
+            frame.data = frame.data[: row.frame_bytes]
+            frame = _LazyFrame(rest)
+    return blocks

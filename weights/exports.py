@@ -1,9 +1,9 @@
-"""Published weights as the files that other libraries load."""
+"""Writing published weights as the files that transformers, mlx-lm and peft load."""
 
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import numpy as np
 import orjson
@@ -25,34 +25,40 @@ from russet.weights.planes import (
 )
 
 Kind = Literal["model", "bf16", "int8", "adapter"]
-MLX_NAMES, STACKED = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}, "switch_mlp"
-"""What mlx-lm calls LFM2-MoE's matrices, and a layer's experts."""
+"""The formats that can be exported."""
+MLX_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+"""What mlx-lm calls each of LFM2-MoE's feed-forward matrices."""
+STACKED = "switch_mlp"
+"""What mlx-lm calls a layer's experts, whose matrices it stacks along a new first axis."""
 
 
 def write_model(folder: Path, tensors: Mapping[str, Bits], form: WeightFormat, kind: Kind = "model") -> None:
-    """Add the weights to a folder that has the config. `tensors` has any base's too.
+    """Write model.safetensors into a folder that has the model's config.json, and update the config to match.
 
-    A `model` has exactly the published values, which takes float32 once they are dequantised or merged.
+    With LoRA, `tensors` must hold the base weights as well as the adapters. The kinds are:
+
+        model   Exactly the published values. These need float32 if they are dequantised or have adapters merged in.
+        bf16    The same values, rounded to bfloat16.
+        int8    The quantised tensors as they are, for mlx-lm.
     """
     config = orjson.loads((folder / "config.json").read_bytes())
     shapes = {name: tensors[name].shape for name in model_names(tensors)}
     with atomic_write(folder / "model.safetensors") as file:
         if kind == "int8":
-            stacks = _as_mlx_lm_stacks(tensors) if config["model_type"] == "lfm2_moe" else {n: [n] for n in tensors}
-            shapes = {name: (len(each),) * (STACKED in name) + tensors[each[0]].shape for name, each in stacks.items()}
-            write_tensors(file, shapes, (tensors[name] for each in stacks.values() for name in each), {})
+            _write_for_mlx_lm(file, tensors, config["model_type"])
             config["quantization"] = {"group_size": GROUP, "bits": 8}
-        elif not (form.plane == INT8 or form.lora_rank):
+        elif form.plane != INT8 and not form.lora_rank:
             write_anchor(file, shapes, (tensors[name] for name in shapes), digest_of(tensors))
+        elif kind == "model":
+            write_tensors(file, shapes, (_merged_values(tensors, name, form) for name in shapes), {}, float32=True)
+            config["dtype"] = "float32"
         else:
-            values, wide = (_merged(tensors, name, form) for name in shapes), kind == "model"
-            write_tensors(file, shapes, values if wide else map(float32_to_bf16, values), {}, wide)
-            config |= {"dtype": "float32"} if wide else {}
+            write_tensors(file, shapes, (float32_to_bf16(_merged_values(tensors, name, form)) for name in shapes), {})
     _write_json(folder / "config.json", config)
 
 
 def write_adapter(folder: Path, tensors: Mapping[str, Bits], form: WeightFormat, model: str, revision: str) -> None:
-    """As peft saves one."""
+    """Write the LoRA adapters among `tensors` into `folder` in peft's format, naming `model` as their base."""
     adapters = {f"base_model.model.{name}": bits for name, bits in tensors.items() if is_adapter(name)}
     with atomic_write(folder / "adapter_model.safetensors") as file:
         write_tensors(file, {name: bits.shape for name, bits in adapters.items()}, adapters.values(), {})
@@ -68,8 +74,21 @@ def write_adapter(folder: Path, tensors: Mapping[str, Bits], form: WeightFormat,
     _write_json(folder / "adapter_config.json", config)
 
 
-def _as_mlx_lm_stacks(names: Iterable[str]) -> dict[str, list[str]]:
-    """mlx-lm renames and stacks this model's weights as it loads them, but not their scales."""
+def _write_for_mlx_lm(file: IO[bytes], tensors: Mapping[str, Bits], model_type: str) -> None:
+    """Write quantised tensors as a safetensors file, with the names and shapes that mlx-lm expects."""
+    stacks = _lfm2_moe_stacks(tensors) if model_type == "lfm2_moe" else {name: [name] for name in tensors}
+    shapes = {}
+    for name, members in stacks.items():
+        shape = tensors[members[0]].shape
+        shapes[name] = (len(members), *shape) if STACKED in name else shape
+    write_tensors(file, shapes, (tensors[member] for members in stacks.values() for member in members), {})
+
+
+def _lfm2_moe_stacks(names: Iterable[str]) -> dict[str, list[str]]:
+    """Map each of mlx-lm's tensor names for LFM2-MoE to the published tensors that are stacked to make it.
+
+    mlx-lm renames and stacks this model's weights as it loads them, but not their scales, so the export has to.
+    """
     stacks: dict[str, list[str]] = {}
     for name in sorted(names, key=lambda name: (len(name), name)):  # So that expert 10 follows expert 9.
         renamed = ".".join(MLX_NAMES.get(word, word) for word in re.sub(r"experts\.\d+", STACKED, name).split("."))
@@ -77,7 +96,8 @@ def _as_mlx_lm_stacks(names: Iterable[str]) -> dict[str, list[str]]:
     return stacks
 
 
-def _merged(tensors: Mapping[str, Bits], name: str, form: WeightFormat) -> NDArray[np.float32]:
+def _merged_values(tensors: Mapping[str, Bits], name: str, form: WeightFormat) -> NDArray[np.float32]:
+    """Return the values of tensor `name` in float32, dequantised and with any LoRA adapter of its own added in."""
     values = values_of(tensors, name)
     down, up = (f"{name.removesuffix('.weight')}.lora_{side}.weight" for side in "AB")
     if down in tensors:

@@ -1,4 +1,16 @@
-"""Turns the trainer's weights into versions in the store, in the background."""
+"""Publishing the trainer's weights to the store as numbered versions, while training goes on.
+
+The first version is an anchor, and each later one is a delta from the version before. The work passes through three
+background threads, each of which takes its jobs in order:
+
+    encoder           Reads the weights, compares them with its copy of the last version, and makes the delta. When
+                      an extra anchor is wanted, it writes that copy to a temporary file.
+    uploader          Uploads each version, announces it as the head, and deletes the objects that are obsolete.
+    anchor uploader   Does the same for extra anchors. One of those repeats a version that a delta has already
+                      delivered, and is large, so it has its own thread and later deltas do not wait behind it.
+
+The first failure on any thread ends publishing, since a delta is of no use without the version before it.
+"""
 
 import io
 import itertools
@@ -26,15 +38,18 @@ from russet.weights.threads import split_across_threads
 
 log = logging.getLogger(__name__)
 
-REPAIR_INTERVAL = (10.0, 600.0)
-"""Least seconds between anchors made on request. It doubles while requests keep coming."""
-LAST_TRIES = 3
+MIN_REPAIR_SECONDS = 10.0
+MAX_REPAIR_SECONDS = 600.0
+"""The bounds on the wait between anchors that workers ask for. It doubles for as long as requests keep coming."""
+MAX_RETRY_SECONDS = 30.0
+TRIES_WHEN_CLOSING = 3
 
 
 class Publisher:
-    """Three single threads: one encodes, one uploads versions in order, and one uploads later anchors.
+    """Encodes and uploads each version of the weights in the background, and prunes old ones from the store.
 
-    A later anchor repeats a version that a delta has already delivered, so the head does not wait for it.
+    It owns a copy of the newest weights in host memory, the list of stored objects, and its three threads. The
+    trainer's thread calls `publish`, `wait_until_read` and `close`. One other thread may call `repair`.
     """
 
     def __init__(
@@ -47,148 +62,201 @@ class Publisher:
         fail: Callable[[str], None],
         above: int = -1,
     ) -> None:
-        self._store, self._config, self._scratch, self._patience = store, config, scratch, patience
-        self._announce, self._fail = announce, fail
-        self._links = chain.from_listing(store.sizes(chain.PREFIX))
-        self.version = max([above, *(link.version for link in self._links)])
-        """The last version number given out."""
-        self._encoder, self._uploader, self._anchorer = (ThreadPoolExecutor(1, "publisher") for _ in range(3))
-        self._encoding: Future[None] | None = None
-        self._anchoring = threading.Semaphore()
-        self._repaired, self._repair_interval = -math.inf, REPAIR_INTERVAL[0]
-        self._lock = threading.Lock()
-        self._hurry = threading.Event()
-        self._broken = False
+        """List the store, so that new versions are numbered higher than every stored one, and higher than `above`.
+
+        `scratch` is a folder for anchors that await upload. A failing upload is retried for `patience` seconds.
+        Background threads call `announce` after each upload, with the newest version and all the objects that are
+        kept, and call `fail` with the reason if publishing ends.
+        """
+        self._store = store
+        self._config = config
+        self._scratch = scratch
+        self._retry_seconds = patience
+        self._announce = announce
+        self._fail = fail
+
+        self._lock = threading.Lock()  # Guards the next two.
+        self._objects = chain.from_listing(store.sizes(chain.PREFIX))
         self._head: int | None = None
+
+        self.version = max([above, *(stored.version for stored in self._objects)])
+        """The last version number given out. That version may not be in the store yet."""
+
+        # The version that was encoded last. Only the encoder's jobs use these.
         self._tensors: dict[str, Bits] = {}
-        self._encoded, self._digest = -1, ""
+        self._encoded_version = -1
+        self._digest = ""
+
+        self._encoder = ThreadPoolExecutor(1, "publisher")
+        self._uploader = ThreadPoolExecutor(1, "publisher")
+        self._anchor_uploader = ThreadPoolExecutor(1, "publisher")
+        self._encoding: Future[None] | None = None
+        self._extra_anchor_slot = threading.Semaphore()
+        self._last_repair = -math.inf
+        self._repair_interval = MIN_REPAIR_SECONDS
+        self._closing = threading.Event()
+        self._failed = False
 
     def publish(self, source: Source) -> int:
-        """Start publishing the next version, and return its number. The first is an anchor."""
+        """Start publishing the weights that `source` yields as the next version, and return its number at once.
+
+        They are read in the background, so call `wait_until_read` before changing them.
+        """
         self.version += 1
         self._encoding = self._submit(self._encoder, self._encode, source, self.version)
         return self.version
 
     def wait_until_read(self) -> None:
-        """Block until the weights passed to `publish` may be changed again."""
+        """Block until the weights passed to `publish` have been encoded, and so may be changed again."""
         if self._encoding:
             self._encoding.result()
 
     def repair(self) -> None:
-        """Store an anchor of the newest version, for a worker whose route is broken."""
-        since, (shortest, longest) = time.monotonic() - self._repaired, REPAIR_INTERVAL
-        if self._head is not None and since > self._repair_interval:
-            self._repair_interval = shortest if since > 2 * longest else min(2 * self._repair_interval, longest)
-            self._repaired = time.monotonic()
-            with suppress(RuntimeError):  # Already closed.
-                self._submit(self._encoder, self._add_anchor)
+        """Start publishing an extra anchor of the newest version, for a worker that cannot reach it by deltas.
+
+        A request is ignored if it comes soon after the last one, or before the first version is in the store.
+        """
+        elapsed = time.monotonic() - self._last_repair
+        if self._head is None or elapsed <= self._repair_interval:
+            return
+        if elapsed > 2 * MAX_REPAIR_SECONDS:
+            self._repair_interval = MIN_REPAIR_SECONDS
+        else:
+            self._repair_interval = min(2 * self._repair_interval, MAX_REPAIR_SECONDS)
+        self._last_repair = time.monotonic()
+        with suppress(RuntimeError):  # The encoder has been shut down.
+            self._submit(self._encoder, self._add_extra_anchor)
 
     def close(self) -> bool:
-        """Finish the uploads, without waiting out a failing store. Returns whether all went well."""
-        self._hurry.set()
-        for pool in (self._encoder, self._uploader, self._anchorer):
+        """Wait for the pending uploads, and return whether all succeeded. A failing store gets only a few tries."""
+        self._closing.set()
+        for pool in (self._encoder, self._uploader, self._anchor_uploader):
             pool.shutdown()
         self._tensors = {}
-        return not self._broken
+        return not self._failed
 
     def _encode(self, source: Source, version: int) -> None:
-        if not self._tensors:
-            self._tensors = dict(
-                sorted(itertools.chain(*split_across_threads(source(), list)), key=lambda each: each[0])
-            )
-            self._encoded, self._digest = version, digest_of(self._tensors)
-            self._submit(self._uploader, self._upload, *self._spool_anchor())
-            return
-        digest, base = Digest(), self._digest
-        places = {name: place for place, name in enumerate(sorted(self._tensors))}
+        """Encode a version and queue its upload: as an anchor if it is the first, and otherwise as a delta."""
+        if self._tensors:
+            self._encode_delta(source, version)
+        else:
+            self._encode_first_anchor(source, version)
 
-        def code(tensors: Iterator[tuple[str, Bits]]) -> DeltaWriter:
+    def _encode_first_anchor(self, source: Source, version: int) -> None:
+        """Keep a copy of the weights for later deltas to start from, and queue its upload as an anchor."""
+        tensors = dict(itertools.chain.from_iterable(split_across_threads(source(), list)))
+        self._tensors = {name: tensors[name] for name in sorted(tensors)}
+        self._encoded_version = version
+        self._digest = digest_of(self._tensors)
+        anchor, file = self._write_temporary_anchor()
+        self._submit(self._uploader, self._upload, anchor, file)
+
+    def _encode_delta(self, source: Source, version: int) -> None:
+        """Queue the upload of a delta from the kept weights to the new ones, and of an extra anchor if one is due.
+
+        The new weights replace the kept ones a tensor at a time, so there are never two whole copies in memory.
+        """
+        base = self._digest
+        digest = Digest()
+        indices = {name: index for index, name in enumerate(sorted(self._tensors))}
+
+        def encode_tensors(tensors: Iterator[tuple[str, Bits]]) -> DeltaWriter:
             writer = DeltaWriter()
             for name, bits in tensors:
-                writer.add(places[name], self._tensors[name].reshape(-1), bits.reshape(-1))
+                writer.add(indices[name], self._tensors[name].reshape(-1), bits.reshape(-1))
                 digest.add(name, bits.shape, bits)
                 self._tensors[name] = bits
             return writer
 
-        first, *others = split_across_threads(source(), code)
-        self._encoded, self._digest = version, digest.hex()
-        delta = first.finish(base, self._digest, plane_of(self._tensors), others)
-        link = StoredObject(version=version, digest=self._digest, base=base, bytes=len(delta))
-        self._submit(self._uploader, self._upload, link, io.BytesIO(delta))
+        first, *others = split_across_threads(source(), encode_tensors)
+        self._encoded_version = version
+        self._digest = digest.hex()
+        data = first.finish(base, self._digest, plane_of(self._tensors), others)
+        delta = StoredObject(version=version, digest=self._digest, base=base, bytes=len(data))
+        self._submit(self._uploader, self._upload, delta, io.BytesIO(data))
         with self._lock:
-            due = self._head is not None and chain.anchor_due([*self._links, link], self._config.anchor_every)
+            due = self._head is not None and chain.anchor_due([*self._objects, delta], self._config.anchor_every)
         if due:
-            self._add_anchor()
+            self._add_extra_anchor()
 
-    def _add_anchor(self) -> None:
-        if not self._anchoring.acquire(blocking=False):
+    def _add_extra_anchor(self) -> None:
+        """Queue the upload of an anchor of the version encoded last, unless an extra anchor is already on its way."""
+        if not self._extra_anchor_slot.acquire(blocking=False):
             return
-        link, file = self._spool_anchor()
-        # It waits for its own delta, so that the head never lists a version ahead of itself.
-        turn = self._uploader.submit(lambda: None)
+        anchor, file = self._write_temporary_anchor()
+        # The anchor waits for the deltas queued before it, or the head would move ahead of them and leave a hole.
+        deltas_uploaded = self._uploader.submit(lambda: None)
 
         def upload() -> None:
-            turn.result()
-            self._upload(link, file)
-            self._anchoring.release()
+            deltas_uploaded.result()
+            self._upload(anchor, file)
+            self._extra_anchor_slot.release()
 
-        self._submit(self._anchorer, upload)
+        self._submit(self._anchor_uploader, upload)
 
-    def _spool_anchor(self) -> tuple[StoredObject, IO[bytes]]:
+    def _write_temporary_anchor(self) -> tuple[StoredObject, IO[bytes]]:
+        """Write the version encoded last to a temporary file. Returns the anchor's description and the open file."""
         file = tempfile.TemporaryFile(dir=self._scratch)  # noqa: SIM115 (the upload closes it)
         shapes = {name: bits.shape for name, bits in self._tensors.items()}
         write_anchor(file, shapes, self._tensors.values(), self._digest)
         file.flush()
-        return StoredObject(version=self._encoded, digest=self._digest, bytes=file.tell()), file
+        return StoredObject(version=self._encoded_version, digest=self._digest, bytes=file.tell()), file
 
-    def _upload(self, link: StoredObject, source: IO[bytes]) -> None:
-        with source:
-            self._put(link.key, source)
-        # Upload before moving the head: a worker may ask for the object at once.
+    def _upload(self, uploaded: StoredObject, file: IO[bytes]) -> None:
+        """Store an object and close its file, announce the new chain, and then delete what has become obsolete."""
+        # The upload comes first, because a worker may ask for the object as soon as it is announced.
+        with file:
+            self._put_with_retries(uploaded.key, file)
         with self._lock:
-            links = chain.in_order([*self._links, link])
-            old = chain.obsolete(links, self._config.keep_anchors)
-            self._links = [each for each in links if each not in old]
-            self._head = max(self._head or 0, link.version)
-            self._announce(self._head, self._links)
-        for each in old:
+            objects = chain.in_order([*self._objects, uploaded])
+            obsolete = chain.obsolete(objects, self._config.keep_anchors)
+            self._objects = [stored for stored in objects if stored not in obsolete]
+            self._head = max(self._head or 0, uploaded.version)
+            self._announce(self._head, self._objects)
+        for stored in obsolete:
             with suppress(StoreError):  # The next term lists the store, and tries again.
-                self._store.delete(each.key)
+                self._store.delete(stored.key)
 
-    def _put(self, key: str, source: IO[bytes]) -> None:
-        deadline, pause, last_tries = time.monotonic() + self._patience, 1.0, LAST_TRIES
+    def _put_with_retries(self, key: str, file: IO[bytes]) -> None:
+        """Store `file`, retrying with backoff. Raises StoreError when time is up, or a few tries after `close`."""
+        deadline = time.monotonic() + self._retry_seconds
+        pause = 1.0
+        tries_left = TRIES_WHEN_CLOSING
         while True:
             try:
                 # boto3 closes what it is given, so each try gets its own handle.
-                with _reopened(source) as handle:
+                with _reopen(file) as handle:
                     return self._store.put(key, handle)
             except StoreError as error:
-                last_tries -= self._hurry.is_set()
-                if not last_tries or time.monotonic() > deadline:
+                if self._closing.is_set():
+                    tries_left -= 1
+                if not tries_left or time.monotonic() > deadline:
                     raise
                 log.warning("%s Trying again in %.0f s.", error, pause)
-                self._hurry.wait(pause)
-                pause = min(2 * pause, 30.0)
+                self._closing.wait(pause)
+                pause = min(2 * pause, MAX_RETRY_SECONDS)
 
-    def _submit(self, pool: ThreadPoolExecutor, work: Callable[..., None], *arguments: object) -> Future[None]:
-        def guarded() -> None:
-            if self._broken:
-                return  # A version after a missing one would be of no use to anybody.
+    def _submit(self, pool: ThreadPoolExecutor, job: Callable[..., None], *arguments: object) -> Future[None]:
+        """Queue `job` on one of the threads. If it raises, the failure is reported and all later jobs are skipped."""
+
+        def run() -> None:
+            if self._failed:
+                return
             try:
-                work(*arguments)
+                job(*arguments)
             except Exception as error:
                 log.debug("Publishing failed", exc_info=True)
-                self._broken = True
-                self._fail(
-                    f"the weights could not be published. {error if isinstance(error, StoreError) else brief(error)}"
-                )
+                self._failed = True
+                cause = error if isinstance(error, StoreError) else brief(error)
+                self._fail(f"the weights could not be published. {cause}")
 
-        return pool.submit(guarded)
+        return pool.submit(run)
 
 
-def _reopened(source: IO[bytes]) -> IO[bytes]:
-    if isinstance(source, io.BytesIO):
-        return io.BytesIO(source.getvalue())
-    handle = os.fdopen(os.dup(source.fileno()), "rb")
+def _reopen(file: IO[bytes]) -> IO[bytes]:
+    """Return a second handle that reads `file` from its start, and can be closed without closing `file`."""
+    if isinstance(file, io.BytesIO):
+        return io.BytesIO(file.getvalue())
+    handle = os.fdopen(os.dup(file.fileno()), "rb")
     handle.seek(0)
     return handle

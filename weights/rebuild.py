@@ -1,4 +1,4 @@
-"""Rebuilding any retained version as one file."""
+"""Rebuilding a stored version of the weights as one file, from an anchor and the deltas after it."""
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -14,30 +14,37 @@ from russet.weights.downloads import download
 from russet.weights.planes import Bits, Digest, Mismatch
 
 
-def rebuild(links: Sequence[StoredObject], version: int, url: Callable[[str], str], path: Path) -> None:
-    steps = chain.route(links, None, version)
-    if steps is None:
-        kept = sorted({link.version for link in links})
-        have = f"It has versions {kept[0]} to {kept[-1]}" if kept else "It has none yet"
-        raise UserError(f"The store cannot give version {version}. {have}; weights.keep_anchors keeps more.")
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        files = [Path(scratch, str(index)) for index in range(len(steps))]
-        for link, file in zip(steps, files, strict=True):
-            download(url(link.key), file)
-        tensors, deltas = open_anchor(files[0]), [Delta(file) for file in files[1:]]
-        shapes, digest = {name: tensors[name].shape for name in sorted(tensors)}, Digest()
-        for delta in deltas:
-            delta.expect(len(shapes))
+def rebuild(objects: Sequence[StoredObject], version: int, url: Callable[[str], str], path: Path) -> None:
+    """Download the anchor and deltas that lead to `version`, and write the result to `path` as an anchor.
 
-        def updated() -> Iterator[Bits]:
+    `url` gives the address of a key. Only one tensor is in memory at a time, and the file appears only if its digest
+    is right. Raises UserError if `objects` has no route to the version.
+    """
+    route = chain.route(objects, None, version)
+    if route is None:
+        kept = sorted({stored.version for stored in objects})
+        available = f"It has versions {kept[0]} to {kept[-1]}" if kept else "It has none yet"
+        raise UserError(f"The store cannot give version {version}. {available}; weights.keep_anchors keeps more.")
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        files = [Path(scratch, str(index)) for index in range(len(route))]
+        for stored, file in zip(route, files, strict=True):
+            download(url(stored.key), file)
+        anchor = open_anchor(files[0])
+        deltas = [Delta(file) for file in files[1:]]
+        shapes = {name: anchor[name].shape for name in sorted(anchor)}
+        for delta in deltas:
+            delta.check_tensor_count(len(shapes))
+        digest = Digest()
+
+        def updated_tensors() -> Iterator[Bits]:
             for index, (name, shape) in enumerate(shapes.items()):
-                bits = tensors[name].flatten()
+                bits = anchor[name].flatten()
                 for delta in deltas:
                     delta.apply(index, bits)
                 digest.add(name, shape, bits)
                 yield bits
 
         with atomic_write(path) as out:
-            write_anchor(out, shapes, updated(), steps[-1].digest)
-            if digest.hex() != steps[-1].digest:
+            write_anchor(out, shapes, updated_tensors(), route[-1].digest)
+            if digest.hex() != route[-1].digest:
                 raise Mismatch("the rebuilt weights do not match their digest")

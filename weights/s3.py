@@ -1,4 +1,4 @@
-"""R2, or any other S3 server, as a store."""
+"""A store in a bucket of Cloudflare R2, or of any other S3 server."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,9 +13,9 @@ from botocore.exceptions import BotoCoreError, ClientError
 from russet.errors import UserError, brief
 from russet.weights.stores import R2_VARIABLES, StoreError
 
-PART = 16 << 20
-"""R2 wants every part but the last to be the same size."""
-URL_LIFETIME = 24 * 3600
+PART_BYTES = 16 << 20
+"""The size of each part of a multipart upload. R2 requires all but the last to be the same."""
+URL_LIFETIME_SECONDS = 24 * 3600
 
 _CURES = {
     "NoSuchBucket": "Create the bucket, or correct its name",
@@ -26,8 +26,12 @@ _CURES = {
 
 
 class S3Store:
+    """A `Store` that keeps its objects under one prefix of a bucket. It owns a boto3 client, which threads share."""
+
     def __init__(self, bucket: str, prefix: str, **client: str | None) -> None:
-        self._bucket, self._prefix = bucket, prefix
+        """Make a boto3 client with the endpoint, region and keys in `client`. No request is sent yet."""
+        self._bucket = bucket
+        self._prefix = prefix
         config = Config(
             signature_version="s3v4",
             # R2 rejects the checksum trailers that boto3 sends by default.
@@ -41,39 +45,42 @@ class S3Store:
             self._client: Any = boto3.Session().client("s3", config=config, **client)
         except (ValueError, BotoCoreError) as error:
             raise UserError(f"Cannot set up the store: {brief(error)}. Check its endpoint and region.") from error
-        self._client.meta.events.register("needs-retry.s3", _pause_if_throttled)
+        self._client.meta.events.register("needs-retry.s3", _retry_delay_if_throttled)
 
     def __str__(self) -> str:
         return f"{self._client.meta.endpoint_url}/{self._bucket}/{self._prefix}"
 
     def put(self, key: str, source: IO[bytes]) -> None:
         transfer = TransferConfig(
-            multipart_threshold=PART, multipart_chunksize=PART, preferred_transfer_client="classic"
+            multipart_threshold=PART_BYTES, multipart_chunksize=PART_BYTES, preferred_transfer_client="classic"
         )
-        with self._explained("write to"):
+        with self._as_store_error("write to"):
             self._client.upload_fileobj(source, self._bucket, self._prefix + key, Config=transfer)
 
     def get(self, key: str) -> bytes:
-        with self._explained(f"read {key} from"):
+        with self._as_store_error(f"read {key} from"):
             return bytes(self._client.get_object(Bucket=self._bucket, Key=self._prefix + key)["Body"].read())
 
     def sizes(self, prefix: str) -> dict[str, int]:
-        with self._explained("list"):
+        """Return the size in bytes of each object under `prefix`, by key."""
+        with self._as_store_error("list"):
             paginator = self._client.get_paginator("list_objects_v2")
             pages = paginator.paginate(Bucket=self._bucket, Prefix=self._prefix + prefix)
-            found = (entry for page in pages for entry in page.get("Contents", ()))
-            return {entry["Key"].removeprefix(self._prefix): entry["Size"] for entry in found}
+            entries = (entry for page in pages for entry in page.get("Contents", ()))
+            return {entry["Key"].removeprefix(self._prefix): entry["Size"] for entry in entries}
 
     def delete(self, key: str) -> None:
-        with self._explained("delete from"):
+        with self._as_store_error("delete from"):
             self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
 
     def url(self, key: str) -> str:
-        where = {"Bucket": self._bucket, "Key": self._prefix + key}
-        return str(self._client.generate_presigned_url("get_object", where, ExpiresIn=URL_LIFETIME))
+        """Return a presigned URL, with which anyone can read the object for 24 hours."""
+        params = {"Bucket": self._bucket, "Key": self._prefix + key}
+        return str(self._client.generate_presigned_url("get_object", params, ExpiresIn=URL_LIFETIME_SECONDS))
 
     @contextmanager
-    def _explained(self, verb: str) -> Iterator[None]:
+    def _as_store_error(self, verb: str) -> Iterator[None]:
+        """Turn boto3's errors into a StoreError that says what could not be done (`verb`), why, and the cure."""
         try:
             yield
         except (BotoCoreError, ClientError, Boto3Error) as error:
@@ -82,12 +89,16 @@ class S3Store:
             raise StoreError(f"Cannot {verb} the bucket {self._bucket}: {brief(error)}. {cure}.") from error
 
 
-def _pause_if_throttled(response: Any, attempts: int, **_: Any) -> float | None:
-    """R2 answers 429 to a second write of one key within a second, and botocore does not retry that status."""
+def _retry_delay_if_throttled(response: Any, attempts: int, **_: Any) -> float | None:
+    """Tell botocore how many seconds to wait before retrying a 429 response, or None to leave it to its own rules.
+
+    R2 answers 429 to a second write of one key within a second, and botocore does not retry that status.
+    """
     return 1.1 if response and response[0].status_code == 429 and attempts < 6 else None
 
 
 def open_r2(bucket: str, prefix: str, environ: Mapping[str, str]) -> S3Store:
+    """Open a store on R2, with the account and keys in `environ`. An empty `bucket` means the one in R2_BUCKET."""
     needed = [name for name in R2_VARIABLES if not (name == "R2_BUCKET" and bucket)]
     if missing := [name for name in needed if not environ.get(name)]:
         raise UserError(f"R2 needs {' and '.join(missing)}. Set what is missing, or pass --store with a folder.")
@@ -102,6 +113,7 @@ def open_r2(bucket: str, prefix: str, environ: Mapping[str, str]) -> S3Store:
 
 
 def open_s3(bucket: str, prefix: str, environ: Mapping[str, str]) -> S3Store:
+    """Open a store on an S3 server, with the keys, region and endpoint in the AWS variables of `environ`."""
     if not bucket:
         raise UserError("The store names no bucket. Write it as s3://BUCKET/PREFIX.")
     # Without explicit keys, boto3 would ask the instance metadata address for some.

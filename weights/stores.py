@@ -1,4 +1,4 @@
-"""Where a run's objects live: the interface, the folder store, and choosing a store."""
+"""The object store that holds a run's weights and prompts: its interface, the folder kind, and how one is opened."""
 
 import io
 import os
@@ -15,25 +15,31 @@ R2_VARIABLES = ("R2_ACCOUNT_ID", "R2_ACCESS_KEY_ID", "R2_SECRET_ACCESS_KEY", "R2
 
 
 class StoreError(UserError):
-    """The store did not do what was asked. It may work on another try."""
+    """An operation on the store failed. It may succeed on another try."""
 
 
 class Store(Protocol):
-    def put(self, key: str, source: IO[bytes]) -> None:
-        """Store an object, whole or not at all."""
+    """One run's objects, by key. Any thread may call it, and a failed operation raises StoreError."""
 
-    def get(self, key: str) -> bytes: ...
+    def put(self, key: str, source: IO[bytes]) -> None:
+        """Store the rest of `source` under `key`, replacing any object there. Readers never see part of an object."""
+
+    def get(self, key: str) -> bytes:
+        """Return an object's content. Raises StoreError if there is no such object."""
 
     def sizes(self, prefix: str) -> dict[str, int]:
-        """The size of each object whose key starts with `prefix`, which ends in a slash."""
+        """Return the size in bytes of each object under `prefix`, by key. The prefix must end in a slash."""
 
-    def delete(self, key: str) -> None: ...
+    def delete(self, key: str) -> None:
+        """Delete an object. It is not an error if there is none."""
 
     def url(self, key: str) -> str:
-        """Where a worker that holds no secret can read the object, for the next 12 hours at least."""
+        """Return a URL at which a worker with no credentials can read the object, for at least the next 12 hours."""
 
 
 class FolderStore:
+    """A `Store` that keeps each object as a file under one folder. Any thread may call it."""
+
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
 
@@ -41,31 +47,34 @@ class FolderStore:
         return str(self.root)
 
     def put(self, key: str, source: IO[bytes]) -> None:
-        with self._explained("write"):
+        with self._as_store_error("write"):
             (self.root / key).parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(self.root / key) as file:
                 shutil.copyfileobj(source, file, 1 << 22)
 
     def get(self, key: str) -> bytes:
-        with self._explained("read"):
+        with self._as_store_error("read"):
             return (self.root / key).read_bytes()
 
     def sizes(self, prefix: str) -> dict[str, int]:
-        with self._explained("list"):
+        """Return the size in bytes of each object under `prefix`, by key. Unfinished writes are left out."""
+        with self._as_store_error("list"):
             # `rglob` would read a folder that cannot be opened as an empty one.
             walked = os.walk(self.root / prefix, onerror=_raise_unless_absent)
             paths = (Path(folder, name) for folder, _, names in walked for name in names if not name.startswith("."))
             return {path.relative_to(self.root).as_posix(): path.stat().st_size for path in paths}
 
     def delete(self, key: str) -> None:
-        with self._explained("delete from"):
+        with self._as_store_error("delete from"):
             (self.root / key).unlink(missing_ok=True)
 
     def url(self, key: str) -> str:
+        """Return a file:// URL, which works only where the folder is at the same path."""
         return (self.root / key).as_uri()
 
     @contextmanager
-    def _explained(self, verb: str) -> Iterator[None]:
+    def _as_store_error(self, verb: str) -> Iterator[None]:
+        """Turn an OSError into a StoreError that says what could not be done (`verb`), why, and the cure."""
         try:
             yield
         except OSError as error:
@@ -75,17 +84,24 @@ class FolderStore:
 
 
 def _raise_unless_absent(error: OSError) -> None:
+    """Raise an error that `os.walk` met, unless it only means that the folder does not exist."""
     if not isinstance(error, FileNotFoundError):
         raise error
 
 
 def default_location(environ: Mapping[str, str] = os.environ) -> str | None:
-    """R2 when any of its variables is set, so that a misspelt one is an error and not a silent folder."""
+    """Return the store to use when none is named: "r2://" if any R2 variable is set, and otherwise None.
+
+    One variable is enough, so that misspelling another gives an error and does not silently choose a folder.
+    """
     return "r2://" if any(environ.get(name) for name in R2_VARIABLES) else None
 
 
 def open_store(location: str, run: str, environ: Mapping[str, str] = os.environ) -> Store:
-    """The store of one run. Runs can share a location: each keeps to a folder named by its id."""
+    """Open the store of run `run` at `location`, which is a folder, s3://BUCKET/PREFIX or r2://BUCKET/PREFIX.
+
+    Runs can share a location, because each keeps to a folder named by its id.
+    """
     scheme, separator, rest = location.partition("://")
     if not separator or scheme == "file":
         return FolderStore(Path(rest or location).expanduser() / run)
@@ -94,11 +110,13 @@ def open_store(location: str, run: str, environ: Mapping[str, str] = os.environ)
     from russet.weights.s3 import open_r2, open_s3  # boto3 is slow to import.
 
     bucket, _, prefix = rest.partition("/")
-    return (open_r2 if scheme == "r2" else open_s3)(bucket, f"{prefix.strip('/')}/{run}/".lstrip("/"), environ)
+    run_prefix = f"{prefix.strip('/')}/{run}/".lstrip("/")
+    open_bucket = open_r2 if scheme == "r2" else open_s3
+    return open_bucket(bucket, run_prefix, environ)
 
 
 def check_writable(store: Store) -> None:
-    """Prove that the store can be written, listed and cleared."""
+    """Write, list and delete a small object, so that a store that refuses any of these raises StoreError early."""
     store.put("probe/probe", io.BytesIO(b"russet"))
     store.sizes("probe/")
     store.delete("probe/probe")

@@ -58,7 +58,7 @@ def test_tensors_that_share_frames_survive_in_any_order_and_from_several_writers
         form = float32_to_bf16 if name < "g" else lambda values: (values * 3000).astype(np.int64).astype(np.uint8)
         old[name], new[name] = form(before), form(after)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(deltas, "FRAME", frame)
+        patch.setattr(deltas, "CHANGES_PER_FRAME", frame)
         for place in rng.permutation(8):
             rng.choice(writers).add(place, old[sorted(old)[place]], new[sorted(old)[place]])
     path.write_bytes(writers[0].finish("", "", others=writers[1:]))
