@@ -1,4 +1,4 @@
-"""A worker's line to its run. Two threads do all the Redis I/O, so decoding never waits for the network."""
+"""A worker's connection to its run. Two threads do all the Redis I/O, so the actor never waits for the network."""
 
 import logging
 import os
@@ -7,10 +7,12 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from importlib.metadata import version as installed_version
 from typing import Any
 
 from redis import AuthenticationError
 
+from russet.consumers.features import installed_features
 from russet.consumers.identity import Identity
 from russet.errors import UserError, brief
 from russet.queues.connection import OUTAGE_ERRORS, TIMEOUT
@@ -22,158 +24,202 @@ from russet.queues.worker_channel import WorkerChannel
 log = logging.getLogger(__name__)
 
 HEARTBEAT_INTERVAL = 1.0
-LONGEST_PAUSE = 2.0
-"""Between tries. Short enough to hear that a run has ended before its Redis goes."""
-REFUSAL_GRACE = 15.0
-"""A Redis that has restarted refuses invites until the trainer has made them again."""
-_REFUSED = "Redis refuses this worker's password"
+FIRST_BACKOFF = 0.1
+MAX_BACKOFF = 2.0
+"""The most seconds between retries: short enough to hear that a run has ended before its Redis goes away."""
+PASSWORD_GRACE = 15.0
+"""Seconds for which to retry a refused password. A restarted Redis refuses invites until the trainer restores them."""
+UPGRADE = "Install the version of russet that the trainer uses."
+
+_PASSWORD_REFUSED = "Redis refuses this worker's password"
+_UPGRADE_COMMAND = "pip install --upgrade"
+"""Found in every `upgrade_notice`, which tells such a refusal from a quarantine."""
 
 
 class GaveUp(Exception):
     """The run has been out of reach for longer than the worker's patience."""
 
 
+class Unsupported(UserError):
+    """The run uses a feature that this install lacks."""
+
+    def __init__(self, notice: str) -> None:
+        super().__init__(f"This worker cannot take part: {notice}")
+
+
 class RunConnection:
-    def __init__(self, port: WorkerChannel, identity: Identity, patience: float) -> None:
-        self._port, self._patience = port, patience
+    """Exchanges a worker's messages with its run, and keeps retrying through outages.
+
+    It owns the heartbeat's fields, the leases held, and the records that are not yet sent. A reader thread receives
+    heads, jobs and receipts, and a writer thread sends records and heartbeats. `report`, `report_problem` and `wake`
+    are for any thread, and the other methods are for the worker's loop.
+    """
+
+    def __init__(self, channel: WorkerChannel, identity: Identity, patience: float) -> None:
+        self.release = installed_version("russet")
+        self.features = installed_features()
+        self.head: Head | None = None
+        """The newest head received."""
+        self.receipts: Counter[str] = Counter()
+        """How many receipts have come with each verdict."""
+        self._channel = channel
+        self._outage = _OutageTimer(patience)
         self._boot = secrets.token_hex(8)
-        self._state: dict[str, Any] = {
+        self._error: BaseException | None = None
+
+        self._lock = threading.Lock()
+        self._heartbeat_fields: dict[str, Any] = {
             "worker": identity.id,
             "boot": self._boot,
             "name": identity.name,
             "host": identity.host,
             "pid": os.getpid(),
+            "release": self.release,
+            "features": sorted(self.features),
         }
-        self._lock = threading.Lock()
-        self._news, self._due, self._closing = threading.Event(), threading.Event(), threading.Event()
         self._holding: dict[int, int | None] = {}
-        self._tasks: list[Task] = []
+        self._new_tasks: list[Task] = []
         self._withdrawn: set[int] = set()
         self._outbox: list[tuple[Record, bytes]] = []
-        self._last_job = self._pulse = 0
-        self._trouble, self._troubled_since = "", 0.0
-        self._error: BaseException | None = None
-        self.head: Head | None = None
-        self.receipts: Counter[str] = Counter()
-        self._reader, self._writer = (
-            threading.Thread(target=self._guarded, args=[work], daemon=True) for work in (self._read, self._write)
-        )
+        self._last_job = 0
+        self._pulse = 0
+
+        self._woken = threading.Event()
+        self._send_now = threading.Event()
+        self._closing = threading.Event()
+        self._reader = threading.Thread(target=self._capture_errors, args=[self._read_loop], daemon=True)
+        self._writer = threading.Thread(target=self._capture_errors, args=[self._write_loop], daemon=True)
         self._reader.start()
         self._writer.start()
 
     def exchange(self, started: dict[int, int]) -> tuple[list[Task], set[int]]:
-        """Report progress, and collect the new tasks and the withdrawn leases."""
-        self._news.clear()
+        """Note the version that each started lease began with, and return the new tasks and the withdrawn leases.
+
+        Each call also raises the heartbeat's pulse, which shows the trainer that the loop has not hung.
+        """
+        self._woken.clear()
         with self._lock:
             self._pulse += 1
             self._holding.update({lease: version for lease, version in started.items() if lease in self._holding})
-            news, self._tasks, self._withdrawn = (self._tasks, self._withdrawn), [], set()
-        return news
+            tasks, self._new_tasks = self._new_tasks, []
+            withdrawn, self._withdrawn = self._withdrawn, set()
+        return tasks, withdrawn
 
     def check(self) -> None:
+        """Raise the error that stopped an I/O thread, or the run's refusal of this worker, if there is one."""
         if self._error:
             raise self._error
 
     def wait(self, seconds: float = 0.2) -> None:
-        self._news.wait(seconds)
+        """Sleep until a message has arrived or `wake` has been called since the last `exchange`, up to `seconds`."""
+        self._woken.wait(seconds)
 
     def wake(self) -> None:
-        self._news.set()
+        """End the loop's `wait`."""
+        self._woken.set()
 
-    def report(self, **state: Any) -> None:
-        """Set fields of the heartbeat, and send one now if that changes it."""
+    def report(self, **fields: Any) -> None:
+        """Set fields of the heartbeat, and send one at once if that changes it."""
         with self._lock:
-            if any(self._state.get(key) != value for key, value in state.items()):
-                self._state.update(state)
-                self._due.set()
+            if any(self._heartbeat_fields.get(key) != value for key, value in fields.items()):
+                self._heartbeat_fields.update(fields)
+                self._send_now.set()
+
+    def report_problem(self, problem: str) -> None:
+        """Tell the run's operator what is wrong with this worker, cut to the length that a heartbeat allows."""
+        self.report(problem=problem[:1000])
 
     def send(self, records: list[tuple[Record, bytes]]) -> None:
+        """Queue finished records for the writer thread, and stop holding their leases."""
         if records:
             with self._lock:
                 self._outbox += records
                 for record, _ in records:
                     self._holding.pop(record.lease, None)
-            self._due.set()
+            self._send_now.set()
 
     def hand_back(self) -> set[int]:
-        """Give up every lease. The next heartbeat returns them, at no cost to their prompts."""
+        """Give up every lease, and return their numbers. The run requeues their prompts and counts no attempt."""
         with self._lock:
-            leases, self._holding, self._tasks = set(self._holding), {}, []
+            leases = set(self._holding)
+            self._holding = {}
+            self._new_tasks = []
         if leases:
-            self._due.set()
+            self._send_now.set()
         return leases
 
     def close(self) -> None:
-        """Send what is finished, and hand the other leases back."""
+        """Send the queued records and a last heartbeat, which hands the other leases back, and stop both threads."""
         self._closing.set()
-        self._due.set()
+        self._send_now.set()
         self._writer.join(TIMEOUT)
         self._reader.join(1)
 
-    def _guarded(self, work: Callable[[], None]) -> None:
+    def _capture_errors(self, thread_body: Callable[[], None]) -> None:
+        """Run an I/O thread's body, and keep any exception for `check` to raise on the loop's thread."""
         try:
-            work()
+            thread_body()
         except Unreadable as error:
             self._error = UserError(f"This russet {error}. Install the version that the trainer uses.")
         except Exception as error:
             self._error = error
         self.wake()
 
-    def _read(self) -> None:
+    def _read_loop(self) -> None:
+        """Receive heads, jobs and receipts until the connection closes."""
         while not self._closing.is_set():
             try:
-                messages = self._port.receive()
+                messages = self._channel.receive()
             except OUTAGE_ERRORS:
-                self._closing.wait(LONGEST_PAUSE / 4)  # The writer reports it.
+                self._closing.wait(MAX_BACKOFF / 4)  # The writer reports the outage.
                 continue
             for message in messages:
                 if isinstance(message, Head):
                     self.head = message
                 elif isinstance(message, Job):
-                    self._accept(message)
+                    self._accept_job(message)
                 else:
-                    self._note(message)
+                    self._count_receipt(message)
             if messages:
                 self.wake()
 
-    def _accept(self, job: Job) -> None:
+    def _accept_job(self, job: Job) -> None:
+        """Take a job's tasks, withdrawals and refusal, unless it is a repeat or is meant for an earlier process."""
         with self._lock:
             if job.boot != self._boot or job.number <= self._last_job:
                 return
             self._last_job = job.number
-            self._tasks += job.tasks
+            self._new_tasks += job.tasks
             self._holding.update({task.lease: None for task in job.tasks})
             reasons = Counter(reason for lease, reason in job.withdrawn.items() if lease in self._holding)
             for lease in job.withdrawn:
                 self._holding.pop(lease, None)
                 self._withdrawn.add(lease)
         if job.refusal:
-            self._error = UserError(
-                f"The run has quarantined this worker, because {job.refusal}. "
-                "Run `russet doctor`, then ask the run's operator for a new invite."
-            )
+            self._error = _refusal_error(job.refusal)
         for reason, count in reasons.items():
             log.warning("%d of this worker's prompts were withdrawn: %s.", count, reason)
 
-    def _note(self, receipt: Receipt) -> None:
-        self.receipts[receipt.verdict] += 1
-        if receipt.verdict in DROPS:
-            log.warning("Not counted (%s): %s. %s", receipt.verdict, receipt.detail, MEANINGS[receipt.verdict])
+    def _count_receipt(self, receipt: Receipt) -> None:
+        """Count a receipt and log it: a dropped group as a warning, and the first of any other verdict as info."""
+        verdict = receipt.verdict
+        self.receipts[verdict] += 1
+        if verdict in DROPS:
+            log.warning("Not counted (%s): %s. %s", verdict, receipt.detail, MEANINGS[verdict])
         else:
-            first = self.receipts[receipt.verdict] == 1
-            log.log(
-                logging.INFO if first else logging.DEBUG, "Counted (%s). %s", receipt.verdict, MEANINGS[receipt.verdict]
-            )
+            level = logging.INFO if self.receipts[verdict] == 1 else logging.DEBUG
+            log.log(level, "Counted (%s). %s", verdict, MEANINGS[verdict])
 
-    def _write(self) -> None:
-        pause = 0.1
+    def _write_loop(self) -> None:
+        """Send the queued records and a heartbeat on each change and every second, backing off in an outage."""
+        backoff = FIRST_BACKOFF
         while True:
-            self._due.clear()
+            self._send_now.clear()
             leaving = self._closing.is_set()
             with self._lock:
                 records = list(self._outbox)
                 heartbeat = Heartbeat(
-                    **self._state,
+                    **self._heartbeat_fields,
                     term=self.head.term if self.head else 0,
                     holding=self._holding,
                     last_job=self._last_job,
@@ -181,39 +227,69 @@ class RunConnection:
                     leaving=leaving,
                 )
             try:
-                alive = self._port.send(records, heartbeat)
+                trainer_alive = self._channel.send(records, heartbeat)
             except OUTAGE_ERRORS as error:
-                refused = isinstance(error, AuthenticationError)
-                self._lost(*([_REFUSED] if refused else ["Redis is out of reach", f" ({brief(error)})"]))
-                self._closing.wait(pause)
-                pause = min(2 * pause, LONGEST_PAUSE)
+                if isinstance(error, AuthenticationError):
+                    self._note_failure(_PASSWORD_REFUSED)
+                else:
+                    self._note_failure("Redis is out of reach", f" ({brief(error)})")
+                self._closing.wait(backoff)
+                backoff = min(2 * backoff, MAX_BACKOFF)
             else:
                 with self._lock:
                     del self._outbox[: len(records)]
-                pause = 0.1
-                self._found() if alive else self._lost("The run has no trainer")
+                backoff = FIRST_BACKOFF
+                if trainer_alive:
+                    self._outage.note_success()
+                else:
+                    self._note_failure("The run has no trainer")
                 if not leaving:
-                    self._due.wait(HEARTBEAT_INTERVAL)
+                    self._send_now.wait(HEARTBEAT_INTERVAL)
             if leaving:
                 return
 
-    def _found(self) -> None:
-        if self._trouble:
-            log.info("In touch with the run again.")
-        self._trouble = ""
+    def _note_failure(self, cause: str, detail: str = "") -> None:
+        """Count a failure to reach the run against the worker's patience, unless it is leaving anyway."""
+        if not self._closing.is_set():
+            self._outage.note_failure(cause, detail)
 
-    def _lost(self, trouble: str, detail: str = "") -> None:
-        if self._closing.is_set():
-            return
-        # From the first failure, not the last success: time spent asleep is not time spent trying.
-        if trouble != self._trouble:
-            self._troubled_since = time.monotonic()
-        waited = time.monotonic() - self._troubled_since
-        if trouble == _REFUSED and waited > min(REFUSAL_GRACE, self._patience):
-            raise UserError(f"{trouble}: its invite was revoked or replaced. Ask the run's operator for a new one.")
+
+class _OutageTimer:
+    """Times how long the run has been out of reach, and decides when to give up. For the writer thread only."""
+
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+        self._cause = ""
+        self._since = 0.0
+
+    def note_success(self) -> None:
+        """End the outage, if there was one, and log that."""
+        if self._cause:
+            log.info("In touch with the run again.")
+        self._cause = ""
+
+    def note_failure(self, cause: str, detail: str) -> None:
+        """Log a new cause of failure. Raises GaveUp, or UserError for a refused password, once one lasts too long."""
+        is_new = cause != self._cause
+        if is_new:
+            # Counted from the first failure and not the last success, since a laptop may have slept in between.
+            self._since = time.monotonic()
+        waited = time.monotonic() - self._since
+        if cause == _PASSWORD_REFUSED and waited > min(PASSWORD_GRACE, self._patience):
+            raise UserError(f"{cause}: its invite was revoked or replaced. Ask the run's operator for a new one.")
         if waited > self._patience:
-            raise GaveUp(f"{trouble}{detail}, and has been for {self._patience:.0f} s. Start again once it is back.")
-        if trouble != self._trouble:
-            longest = REFUSAL_GRACE if trouble == _REFUSED else self._patience
-            log.warning("%s%s. Trying for up to %.0f s.", trouble, detail, longest)
-        self._trouble = trouble
+            raise GaveUp(f"{cause}{detail}, and has been for {self._patience:.0f} s. Start again once it is back.")
+        if is_new:
+            longest = PASSWORD_GRACE if cause == _PASSWORD_REFUSED else self._patience
+            log.warning("%s%s. Trying for up to %.0f s.", cause, detail, longest)
+        self._cause = cause
+
+
+def _refusal_error(refusal: str) -> UserError:
+    """Word the trainer's refusal for the worker's owner, as either a missing feature or a quarantine."""
+    if _UPGRADE_COMMAND in refusal:
+        return Unsupported(refusal)
+    return UserError(
+        f"The run has quarantined this worker, because {refusal}. "
+        "Run `russet doctor`, then ask the run's operator for a new invite."
+    )

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Gate:
+class TLSProxy:
     """The run's own listener, as this worker reaches it."""
 
     address: str
@@ -28,7 +28,7 @@ class Gate:
 class Fetcher:
     """Anchors are named by digest and checked at each use, so runs and workers can share the cache."""
 
-    def __init__(self, cache: Path, limit: float, gate: Gate | None = None) -> None:
+    def __init__(self, cache: Path, limit: float, gate: TLSProxy | None = None) -> None:
         self._cache, self._limit, self._gate = cache, limit, gate
 
     def fetch(self, head: Head, key: str, path: Path, resume: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""The worker's loop: honour the run's spec, decode what is leased, and send it back graded."""
+"""The worker's main loop: follow the run's spec and weights, give leased tasks to an actor, and send its records."""
 
 import functools
 import logging
@@ -6,167 +6,215 @@ import shutil
 import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import replace
 
-import orjson
 import psutil
+from pydantic import ValidationError
 
-from russet.consumers.connection import RunConnection
+from russet.consumers.actor import WORKLOADS, Actor, ActorContext, NotReady
+from russet.consumers.connection import UPGRADE, RunConnection, Unsupported
 from russet.consumers.fetcher import Fetcher
 from russet.consumers.identity import Identity
 from russet.consumers.prefetch import PrefetchDepth
 from russet.consumers.settings import Settings
-from russet.consumers.text.engines.choice import engine_name, load_engine, machine_for
-from russet.consumers.text.engines.protocol import Engine
-from russet.consumers.text.environment import UPGRADE, environment_for
-from russet.consumers.text.episodes import Episodes, make_record
-from russet.consumers.text.memory import GB, Machine, groups_that_fit, weight_bytes
-from russet.consumers.text.rollouts import Rollouts
-from russet.consumers.text.self_check import check_engine
 from russet.consumers.weight_sync import RETRY_AFTER, WeightSync
-from russet.environments.chat import Tokenizer
-from russet.environments.protocol import Environment, Unavailable
-from russet.environments.token_env import TokenEnv, TokenLimits
-from russet.errors import UserError
-from russet.queues.messages import Head
-from russet.queues.text import TextSpec, TextTask
+from russet.errors import UserError, brief
+from russet.queues.compatibility import upgrade_notice
+from russet.queues.messages import Head, Spec
 from russet.weights.downloads import Missing, download_model_files
-from russet.weights.planes import PLANES, Mismatch, WeightFormat
+from russet.weights.planes import PLANES, Mismatch
 from russet.weights.stores import StoreError
 
 log = logging.getLogger(__name__)
 
-REPORT_INTERVAL = 60.0
-LOOK_INTERVAL = 3.0
+RECEIPT_LOG_INTERVAL = 60.0
+MACHINE_POLL_INTERVAL = 3.0
 
 
 class WorkerLoop:
+    """Serves one run, with a new actor for each spec that the run announces.
+
+    It owns the actor and its weight sync, and runs on the thread that calls `run`. Network I/O happens on the threads
+    of the connection and the weight sync.
+    """
+
     def __init__(
         self,
-        link: RunConnection,
+        connection: RunConnection,
         identity: Identity,
         settings: Settings,
         fetcher: Fetcher,
         stopping: Callable[[], bool],
     ) -> None:
-        self._link, self._identity, self._settings = link, identity, settings
-        self._fetcher, self._stopping = fetcher, stopping
-        self._folder = identity.scratch / "model"
-        self._reported, self._looked, self._paused = time.monotonic(), -LOOK_INTERVAL, False
+        self._connection = connection
+        self._scratch = identity.scratch
+        self._settings = settings
+        self._fetcher = fetcher
+        self._stopping = stopping
+        self._context = ActorContext(settings, fetcher, identity.scratch / "model", connection.wake)
+        self._receipts_logged_at = time.monotonic()
+        self._polled_at = -MACHINE_POLL_INTERVAL
+        self._paused = False
 
     def run(self) -> None:
-        """Returns when the run ends or the worker is told to stop. Raises UserError if it cannot serve the run."""
+        """Work until the run ends or `stopping` returns true. Raises UserError if this worker cannot serve the run."""
         try:
-            while self._going():
-                if (head := self._link.head) and (environment := self._prepare(head)):
-                    with closing(environment):
-                        self._serve(TextSpec.of(head.spec), environment)
+            while self._should_continue():
+                if head := self._connection.head:
+                    self._serve_spec(head)
                 else:
-                    self._link.exchange({})
-                    self._link.wait()
+                    self._idle()
         except UserError as error:
-            self._link.report(problem=str(error)[:1000])
+            self._connection.report_problem(str(error))
             raise
-        if (head := self._link.head) and head.state != "running":
+        head = self._connection.head
+        if head and head.state != "running":
             log.info("The run has %s: %s.", head.state, head.reason)
         self._log_receipts()
 
-    def _going(self) -> bool:
-        self._link.check()
-        head = self._link.head
-        return not self._stopping() and (head is None or head.state == "running")
+    def _serve_spec(self, head: Head) -> None:
+        """Set up an actor for this head's spec, and work until the spec changes or the worker should stop.
 
-    def _prepare(self, head: Head) -> Environment | None:
-        """Fetch the model's files, and load the environment. None if that may work on another try."""
-        if head.spec.plane not in PLANES:
-            raise UserError(f"The run publishes {head.spec.plane} weights, which this worker cannot read. {UPGRADE}")
-        shutil.rmtree(self._folder, ignore_errors=True)
+        Returns early, after a pause, if the setup failed in a way that may pass.
+        """
+        spec = head.spec
+        with closing(self._make_actor(spec)) as actor:
+            if not self._prepare(actor, head):
+                time.sleep(RETRY_AFTER)
+                self._idle()
+                return
+            log.info("Loading %s on the %s engine, for run %s.", spec.model, actor.engine, spec.run)
+            digest = spec.digest
+            self._connection.report(spec=digest, version=None, slots=0, problem=None)
+            published = self._wait_for_weights(digest)
+            if published is None:
+                return
+            weights = actor.load(published)
+            with closing(WeightSync(weights, self._connection, digest, self._scratch, self._fetcher)) as sync:
+                self._work(actor, sync, digest)
+        self._connection.report(slots=0)
+
+    def _work(self, actor: Actor, sync: WeightSync, digest: str) -> None:
+        """Pass tasks and weights to the actor and records to the run, for as long as the spec has this digest."""
+        connection = self._connection
+        prefetch = PrefetchDepth()
+        samples_by_lease: dict[int, int] = {}
+        checked = False
+        while self._current_head(digest):
+            tasks, withdrawn = connection.exchange(actor.started())
+            self._poll_machine(actor)
+            if self._paused:
+                withdrawn |= connection.hand_back()
+            actor.add(tasks)
+            actor.cancel(withdrawn)
+            samples_by_lease.update((task.lease, task.samples) for task in tasks)
+            for lease in withdrawn:
+                samples_by_lease.pop(lease, None)
+
+            sync.paused = self._paused
+            sync.apply()
+            if not checked and sync.reference is not None:
+                checked = actor.self_check(sync.reference)
+            slots = 0 if self._paused else prefetch.slots(actor.capacity, actor.group_size, time.monotonic())
+            connection.report(version=sync.version if checked else None, slots=slots)
+
+            records = actor.advance(sync.version or 0)
+            connection.send(records)
+            finished = sum(samples_by_lease.pop(record.lease, 0) for record, _ in records)
+            prefetch.note_finished(finished, time.monotonic())
+            if not records and actor.blocked:
+                connection.wait()
+
+    def _make_actor(self, spec: Spec) -> Actor:
+        """Make the actor for this spec's workload. Raises Unsupported if this install lacks that workload."""
+        workload = WORKLOADS.get(spec.workload)
+        if workload is None:
+            raise Unsupported(upgrade_notice(spec.features - self._connection.features, self._connection.release, ""))
+        actor = workload.make_actor(self._context)
+        self._connection.report(engine=actor.engine)
+        return actor
+
+    def _check_supported(self, spec: Spec, engine: str) -> None:
+        """Raise UserError if the spec uses anything that this install does not understand."""
+        missing = spec.features - self._connection.features
+        if missing:
+            raise Unsupported(upgrade_notice(missing, self._connection.release, engine))
+        if spec.plane not in PLANES:
+            raise UserError(f"The run publishes {spec.plane} weights, which this worker cannot read. {UPGRADE}")
         try:
-            download_model_files(head.spec.files, functools.partial(self._fetcher.fetch, head), self._folder)
-            return environment_for(head, self._settings, self._fetcher)
-        except (Mismatch, StoreError, Unavailable) as error:
+            WORKLOADS[spec.workload].spec.model_validate(spec.model_dump())
+        except ValidationError as error:
+            raise UserError(f"This worker cannot read the run's spec: {brief(error)}. {UPGRADE}") from error
+
+    def _prepare(self, actor: Actor, head: Head) -> bool:
+        """Check the spec, download the model's files and prepare the actor. Returns False if a retry may work."""
+        self._check_supported(head.spec, actor.engine)
+        folder = self._context.model_folder
+        shutil.rmtree(folder, ignore_errors=True)
+        try:
+            download_model_files(head.spec.files, functools.partial(self._fetcher.fetch, head), folder)
+            actor.prepare(head)
+        except (Mismatch, StoreError, NotReady) as error:
             if isinstance(error, Missing) and str(error).startswith("file:"):
                 raise UserError(
                     f"The run's store is a folder that this machine cannot see: {error}. "
                     "Mount it at the same path, or train with a bucket as --store."
                 ) from error
             log.warning("Not ready: %s. Trying again.", str(error).rstrip("."))
-            self._link.report(problem=str(error)[:1000])
-            time.sleep(RETRY_AFTER)
-            return None
+            self._connection.report_problem(str(error))
+            return False
+        return True
 
-    def _serve(self, spec: TextSpec, environment: Environment) -> None:
-        link, name = self._link, engine_name()
-        log.info("Loading %s on the %s engine, for run %s.", spec.model, name, spec.run)
-        link.report(engine=name, spec=spec.digest, version=None, slots=0, problem=None)
-        tokenizer, machine = Tokenizer(self._folder), machine_for(name)
-        while (head := self._head_of(spec)) and (head.version is None or self._look_around(None)):
-            link.exchange({})
-            link.wait()
-        if not head:
+    def _wait_for_weights(self, digest: str) -> Head | None:
+        """Wait until the run has published weights and the worker is not paused, and return the head.
+
+        Returns None if the spec changes or the worker should stop first.
+        """
+        while head := self._current_head(digest):
+            if head.version is not None:
+                self._poll_machine(None)
+                if not self._paused:
+                    return head
+            self._idle()
+        return None
+
+    def _should_continue(self) -> bool:
+        """Return whether the run is live and no stop was requested. Raises any error of the connection's threads."""
+        self._connection.check()
+        head = self._connection.head
+        return not self._stopping() and (head is None or head.state == "running")
+
+    def _current_head(self, digest: str) -> Head | None:
+        """Return the newest head, or None if its spec has another digest or the worker should stop."""
+        head = self._connection.head
+        if self._should_continue() and head and head.spec.digest == digest:
+            return head
+        return None
+
+    def _idle(self) -> None:
+        """Show the trainer that the loop has not hung, and wait briefly for a message."""
+        self._connection.exchange({})
+        self._connection.wait()
+
+    def _poll_machine(self, actor: Actor | None) -> None:
+        """Every few seconds, pause or resume by the power source and report memory. Every minute, log the receipts."""
+        now = time.monotonic()
+        if now - self._polled_at <= MACHINE_POLL_INTERVAL:
             return
-        if self._settings.memory:
-            machine = replace(machine, memory=min(machine.memory, int(self._settings.memory * GB)))
-        groups, form = self._groups(machine, head), WeightFormat(spec.plane, spec.lora_rank, spec.lora_alpha)
-        engine = load_engine(name, self._folder, spec.vocabulary, form, memory=machine.memory)
-        bounds = TokenLimits(spec.vocabulary, spec.context, frozenset(spec.stop_ids))
-        token_env = TokenEnv(environment, tokenizer, bounds, tags=spec.env.get("tool_format") == "tags")
-        rollouts = Rollouts(
-            engine, token_env.ends_turn, spec.temperature, groups * spec.group_size, token_env.multi_turn
-        )
-        digest, checked, line = spec.digest, False, PrefetchDepth()
-        with (
-            closing(WeightSync(engine, link, digest, self._identity.scratch, self._fetcher)) as follower,
-            closing(Episodes(rollouts, token_env, link.wake)) as episodes,
-        ):
-            while self._head_of(spec):
-                tasks, withdrawn = link.exchange(rollouts.started())
-                follower.paused = self._look_around(engine)
-                rollouts.add(map(TextTask.of, tasks))
-                rollouts.cancel(withdrawn | (link.hand_back() if follower.paused else set()))
-                follower.apply()
-                if not checked and follower.reference:
-                    check_engine(engine, spec.probe, follower.reference)
-                    log.info("The engine agrees with the trainer. Decoding up to %d groups at once.", groups)
-                    checked = True
-                slots = line.slots(rollouts.capacity, spec.group_size, time.monotonic())
-                link.report(version=follower.version if checked else None, slots=0 if follower.paused else slots)
-                # With nothing to do, this only frees the rows that have ended.
-                finished = episodes.advance(follower.version or 0)
-                link.send([make_record(each, digest) for each in finished])
-                line.finished(sum(each.task.samples for each in finished), time.monotonic())
-                if not finished and rollouts.blocked:
-                    link.wait()
-        link.report(slots=0)
-
-    def _head_of(self, spec: TextSpec) -> Head | None:
-        """The head, for as long as this worker should serve this spec."""
-        head = self._link.head
-        return head if self._going() and head and head.spec.digest == spec.digest else None
-
-    def _groups(self, machine: Machine, head: Head) -> int:
-        if self._settings.groups:
-            return self._settings.groups
-        anchor = max(link["bytes"] for link in head.links if not link["base"])
-        config, spec = orjson.loads((self._folder / "config.json").read_bytes()), TextSpec.of(head.spec)
-        weights = weight_bytes(machine, anchor + (head.base["bytes"] if head.base else 0), spec.plane)
-        return groups_that_fit(machine, weights, config, spec.group_size, spec.max_new_tokens)
-
-    def _look_around(self, engine: Engine | None) -> bool:
-        """Now and then: note the power, the memory and the receipts. Returns whether to pause."""
-        if time.monotonic() - self._looked > LOOK_INTERVAL:
-            self._looked = time.monotonic()
-            battery = psutil.sensors_battery() if self._settings.pause_on_battery else None
-            if (paused := bool(battery and battery.power_plugged is False)) != self._paused:
-                log.info("On battery: pausing. --on-battery keeps working." if paused else "Plugged in: working again.")
-                self._paused = paused
-                self._link.report(problem="it is paused on battery power" if paused else None)
-            self._link.report(memory=max(psutil.Process().memory_info().rss, engine.device_memory() if engine else 0))
-            if time.monotonic() - self._reported > REPORT_INTERVAL:
-                self._log_receipts()
-        return self._paused
+        self._polled_at = now
+        battery = psutil.sensors_battery() if self._settings.pause_on_battery else None
+        on_battery = battery is not None and battery.power_plugged is False
+        if on_battery != self._paused:
+            self._paused = on_battery
+            log.info("On battery: pausing. --on-battery keeps working." if on_battery else "Plugged in: working again.")
+            self._connection.report(problem="it is paused on battery power" if on_battery else None)
+        device_memory = actor.device_memory() if actor else 0
+        self._connection.report(memory=max(psutil.Process().memory_info().rss, device_memory))
+        if now - self._receipts_logged_at > RECEIPT_LOG_INTERVAL:
+            self._log_receipts()
 
     def _log_receipts(self) -> None:
-        self._reported = time.monotonic()
-        if receipts := dict(self._link.receipts):
+        """Log how many of this worker's groups have had each verdict."""
+        self._receipts_logged_at = time.monotonic()
+        receipts = dict(self._connection.receipts)
+        if receipts:
             log.info("Groups so far: %s.", ", ".join(f"{count} {verdict}" for verdict, count in receipts.items()))

@@ -1,4 +1,4 @@
-"""What a worker's owner decides: how much of the machine it takes. Nothing here can change a sample."""
+"""What a worker's owner decides, such as how much of the machine it takes. Nothing here can change a sample."""
 
 import math
 import os
@@ -6,28 +6,39 @@ from dataclasses import dataclass
 
 from russet.errors import UserError
 
+_GB = 1 << 30
+
 
 @dataclass(frozen=True)
 class Settings:
+    """The owner's choices, from the RUSSET_ environment variables."""
+
     groups: int | None
-    memory: float | None
+    """How many groups to work on at once. None works it out from the memory."""
+    memory_bytes: int | None
+    """Act as if the machine had at most this much memory."""
     patience: float
-    cache_gb: float
+    """Seconds for which to keep trying a run that is out of reach."""
+    cache_bytes: float
+    """The size limit of the weights cache, and of the index cache."""
     pause_on_battery: bool
     allowed: frozenset[str]
-    """The environments, beside russet's own, whose code this machine may run."""
+    """The environments, besides russet's own, whose code this machine may run."""
     env_path: str
+    """The folder in which to look for that code."""
     index: str
-    """A folder that has the run's index, or `shared` to keep no copy."""
+    """A folder that has the run's search index, or `shared` to use the run's retriever and keep no copy."""
 
 
-def from_environment() -> Settings:
-    groups = _number("RUSSET_GROUPS")
+def read_settings() -> Settings:
+    """Read the settings from environment variables. Raises UserError for a bad value."""
+    groups = _positive_number("RUSSET_GROUPS")
+    memory_gb = _positive_number("RUSSET_MEMORY")
     return Settings(
         groups=math.ceil(groups) if groups else None,
-        memory=_number("RUSSET_MEMORY"),
-        patience=_number("RUSSET_PATIENCE") or 1800,
-        cache_gb=_number("RUSSET_CACHE_GB") or 20,
+        memory_bytes=math.ceil(memory_gb * _GB) if memory_gb else None,
+        patience=_positive_number("RUSSET_PATIENCE") or 1800,
+        cache_bytes=(_positive_number("RUSSET_CACHE_GB") or 20) * _GB,
         pause_on_battery=os.environ.get("RUSSET_ON_BATTERY") == "pause",
         allowed=frozenset(os.environ.get("RUSSET_ALLOW", "").replace(",", " ").split()),
         env_path=os.path.abspath(os.path.expanduser(os.environ.get("RUSSET_ENV_PATH", ""))),
@@ -35,12 +46,15 @@ def from_environment() -> Settings:
     )
 
 
-def _number(variable: str) -> float | None:
-    if not (text := os.environ.get(variable, "").strip()):
+def _positive_number(variable: str) -> float | None:
+    """Parse an environment variable as a finite number above 0. Returns None if it is unset or blank."""
+    text = os.environ.get(variable, "").strip()
+    if not text:
         return None
     try:
-        if 0 < (value := float(text)) < math.inf:
-            return value
+        value = float(text)
     except ValueError:
-        pass
-    raise UserError(f"{variable}={text} is not a number above 0. Correct it, or unset it.")
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise UserError(f"{variable}={text} is not a number above 0. Correct it, or unset it.")
+    return value

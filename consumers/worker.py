@@ -1,23 +1,23 @@
-"""The class that `rq worker` runs."""
+"""The class that `rq worker` runs, and the function that wires a worker together."""
 
 import logging
 import os
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import closing
 from types import FrameType
 from typing import Any
 
+from redis import Redis
 from rq import SimpleWorker
 from rq.logutils import setup_loghandlers
 
 from russet.consumers.connection import GaveUp, RunConnection
-from russet.consumers.fetcher import Fetcher, Gate
+from russet.consumers.fetcher import Fetcher, TLSProxy
 from russet.consumers.identity import claim_identity
 from russet.consumers.loop import WorkerLoop
-from russet.consumers.settings import from_environment
-from russet.consumers.text.engines.choice import engine_name
-from russet.consumers.text.memory import GB
+from russet.consumers.settings import Settings, read_settings
 from russet.errors import UserError
 from russet.files.cache import cache_folder
 from russet.files.env_file import load_env_file
@@ -29,6 +29,29 @@ from russet.queues.worker_channel import WorkerChannel
 from russet.runtime import reduce_gc_overhead, use_one_malloc_arena
 
 log = logging.getLogger(__name__)
+
+
+def serve_run(
+    client: Redis,
+    run: str,
+    settings: Settings,
+    stopping: Callable[[], bool],
+    name: str | None = None,
+    invite: str | None = None,
+) -> None:
+    """Work for a run on the calling thread, until the run ends or `stopping` returns true.
+
+    Raises UserError if this worker cannot serve the run, and GaveUp if the run stays out of reach.
+    """
+    server = client.get_connection_kwargs()
+    certificate = server.get("ssl_ca_certs")
+    proxy = TLSProxy(join_address(server["host"], server["port"]), certificate) if invite and certificate else None
+    fetcher = Fetcher(cache_folder() / "weights", settings.cache_bytes, proxy)
+    with claim_identity(name, invite) as identity:
+        log.info("Worker %s is joining run %s.", identity.id, run)
+        channel = WorkerChannel(client, run, identity.id)
+        with closing(RunConnection(channel, identity, settings.patience)) as connection:
+            WorkerLoop(connection, identity, settings, fetcher, stopping).run()
 
 
 class Worker(SimpleWorker):
@@ -44,14 +67,17 @@ class Worker(SimpleWorker):
 
     @property
     def connection_timeout(self) -> int:
+        """The socket timeout in seconds, which rq sets on the Redis client."""
         return int(TIMEOUT)
 
     def request_stop(self, signum: int, frame: FrameType | None) -> None:
+        """Handle SIGINT and SIGTERM: the first signal stops the worker cleanly, and a second exits at once."""
         if self._stopping:
             sys.exit(128 + signum)
         self._stopping = True
 
     def work(self, burst: bool = False, logging_level: str | None = None, *arguments: Any, **options: Any) -> bool:
+        """Serve the run to its end. Exits with 2 if this worker cannot serve it, and 1 if it stays out of reach."""
         formats = {key: options[key] for key in ("date_format", "log_format") if key in options}
         setup_loghandlers(logging_level or "INFO", name="russet", **formats)
         for signum in (signal.SIGINT, signal.SIGTERM):
@@ -59,33 +85,24 @@ class Worker(SimpleWorker):
         try:
             if burst or options.get("max_jobs") or options.get("max_idle_time"):
                 raise UserError("A russet worker serves its run to the end. Leave out --burst and the --max options.")
-            self._consume()
+            self._serve()
         except (UserError, GaveUp) as error:
             log.error("%s", error)
             sys.exit(2 if isinstance(error, UserError) else 1)
         return True
 
-    def _consume(self) -> None:
+    def _serve(self) -> None:
+        """Tune the process, read the owner's settings, find the run and serve it."""
         reduce_gc_overhead()
         use_one_malloc_arena()
         load_env_file()
-        if engine_name() == "mlx":  # A missing engine is reported before anything is downloaded.
-            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # Or transformers would load it, unused.
-        settings, invited = from_environment(), invited_as(self.connection)
-        run, invite = invited or (self._run(), None)
-        server = self.connection.get_connection_kwargs()
-        certificate = server.get("ssl_ca_certs")
-        gate = Gate(join_address(server["host"], server["port"]), certificate) if invite and certificate else None
-        fetcher = Fetcher(cache_folder() / "weights", settings.cache_gb * GB, gate)
-        with claim_identity(os.environ.get("RUSSET_NAME") or self._given_name, invite) as identity:
-            log.info("Worker %s is joining run %s.", identity.id, run)
-            with closing(
-                RunConnection(WorkerChannel(self.connection, run, identity.id), identity, settings.patience)
-            ) as link:
-                WorkerLoop(link, identity, settings, fetcher, lambda: self._stopping).run()
+        settings = read_settings()
+        run, invite = invited_as(self.connection) or (self._choose_run(), None)
+        name = os.environ.get("RUSSET_NAME") or self._given_name
+        serve_run(self.connection, run, settings, lambda: self._stopping, name, invite)
 
-    def _run(self) -> str:
-        """The queue on the command line, else RUSSET_RUN, else the only live run in this Redis."""
+    def _choose_run(self) -> str:
+        """Return the run to serve: the queue on the command line, else RUSSET_RUN, else Redis's only live run."""
         named = [name for name in self.queue_names() if name != "default"]
         runs = named or os.environ.get("RUSSET_RUN", "").split() or live_runs(self.connection)
         if not runs:

@@ -1,4 +1,4 @@
-"""The run's environment on a worker: only code that its owner allowed, and an index only if there is room."""
+"""Loading the run's environment on a worker, which runs only the code that its owner has allowed."""
 
 import functools
 import logging
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from russet.consumers.connection import UPGRADE
 from russet.consumers.fetcher import Fetcher
 from russet.consumers.settings import Settings
 from russet.consumers.text.memory import GB
@@ -18,18 +19,21 @@ from russet.environments.retrieval.index import Index, Retriever
 from russet.environments.retrieval.index_cache import cached_index, index_home
 from russet.errors import UserError, brief
 from russet.queues.messages import INDEX_KEY, Head
+from russet.queues.text import TextSpec
 
 log = logging.getLogger(__name__)
 
-UPGRADE = "Install the version of russet that the trainer uses."
-
 
 def environment_for(head: Head, settings: Settings, fetcher: Fetcher) -> Environment:
-    """Raises Unavailable or StoreError for what may pass, and any other UserError for what will not."""
+    """Load the environment that the head's spec names, and check that it is the same as the trainer's.
+
+    Raises Unavailable or StoreError for a failure that may pass, and any other UserError for one that will not.
+    """
+    spec = TextSpec.of(head.spec)
     try:
-        # The run never says where code is looked for.
-        config = EnvSection.model_validate(head.spec.env | {"path": settings.env_path})
-        wanted = TaskInfo.model_validate(head.spec.env_info)
+        # The worker's owner, and never the run, says where code is imported from.
+        config = EnvSection.model_validate(spec.env | {"path": settings.env_path})
+        expected = TaskInfo.model_validate(spec.env_info)
     except ValidationError as error:
         raise UserError(f"This worker cannot build the run's environment: {brief(error)}. {UPGRADE}") from error
     if runs_user_code(config) and config.name not in settings.allowed:
@@ -37,31 +41,41 @@ def environment_for(head: Head, settings: Settings, fetcher: Fetcher) -> Environ
             f"The run's environment is {config.name}, which is not part of russet. If you have installed it and "
             f"trust it, pass --allow {config.name} to `russet join`, or set RUSSET_ALLOW={config.name}."
         )
-    retriever = _retriever(head, config, wanted, settings, fetcher) if needs_retriever(config) else None
+    retriever = _open_retriever(head, config, expected, settings, fetcher) if needs_retriever(config) else None
     environment = load_environment(config, head.api_key, retriever)
-    if environment.info != wanted:
+    if environment.info != expected:
         environment.close()
         if config.url:
             raise UserError("The task server has changed since the run began. Put it back, or resume the run.")
         raise UserError(
-            f"The run grades with version {wanted.version} of {config.name}, and this worker has version "
+            f"The run grades with version {expected.version} of {config.name}, and this worker has version "
             f"{environment.info.version}. {'Install the same code.' if runs_user_code(config) else UPGRADE}"
         )
     return environment
 
 
-def _retriever(head: Head, config: EnvSection, wanted: TaskInfo, settings: Settings, fetcher: Fetcher) -> Retriever:
-    digest, size, limit = wanted.index or "", head.spec.index_bytes, settings.cache_gb * GB
+def _open_retriever(
+    head: Head, config: EnvSection, expected: TaskInfo, settings: Settings, fetcher: Fetcher
+) -> Retriever:
+    """Open the run's search index: the owner's copy, else a download if there is room, else the shared retriever."""
+    digest = expected.index or ""
     if settings.index not in ("", "shared"):
-        if (index := Index(Path(settings.index).expanduser())).digest != digest:
+        index = Index(Path(settings.index).expanduser())
+        if index.digest != digest:
             raise UserError(f"RUSSET_INDEX={settings.index} is another index than the run's. Unset it.")
         return index
-    # The archive and its files are both on disk for a while.
-    room = (index_home() / digest).exists() or size <= min(limit, shutil.disk_usage(index_home()).free / 3)
-    if size and room and not (settings.index and config.retriever_url):
-        index = cached_index(digest, size, limit, functools.partial(fetcher.fetch, head, INDEX_KEY, resume=True))
+
+    size = TextSpec.of(head.spec).index_bytes
+    is_cached = (index_home() / digest).exists()
+    # A third of the free space, since the archive and its unpacked files are both on disk for a while.
+    has_room = is_cached or size <= min(settings.cache_bytes, shutil.disk_usage(index_home()).free / 3)
+    prefers_shared = settings.index == "shared" and config.retriever_url
+    if size and has_room and not prefers_shared:
+        download = functools.partial(fetcher.fetch, head, INDEX_KEY, resume=True)
+        index = cached_index(digest, size, settings.cache_bytes, download)
         log.info("Searching a local copy of the index.")
         return index
+
     if not config.retriever_url:
         raise UserError(
             f"The run's index takes {size / GB:.1f} GB, and this machine has no room for it. Raise RUSSET_CACHE_GB "

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 
-from russet.consumers.fetcher import Fetcher, Gate
+from russet.consumers.fetcher import Fetcher, TLSProxy
 from russet.consumers.prefetch import PrefetchDepth
 from russet.consumers.text.memory import GB, Machine, groups_that_fit
 from russet.errors import UserError
@@ -105,7 +105,7 @@ def test_the_runs_listener_resumes_a_download(tmp_path):
     FolderStore(tmp_path / "store").put(link.key, io.BytesIO(b"a" * 1000))
     (tmp_path / f"{link.digest}.part").write_bytes(b"b" * 300)
     head = Head(term=1, spec=SPEC, paths={link.key: signed_path("secret", link.key)})
-    fetcher = Fetcher(tmp_path, 10**6, Gate(address, str(certificate_file(tmp_path, address))))
+    fetcher = Fetcher(tmp_path, 10**6, TLSProxy(address, str(certificate_file(tmp_path, address))))
 
     def attempt():
         try:
@@ -144,5 +144,5 @@ def test_a_worker_pauses_on_battery_and_carries_on_after_sleep(run):
 def test_a_quick_worker_keeps_a_longer_line_until_it_slows():
     line = PrefetchDepth()
     for tenth in range(10):
-        line.finished(8, tenth / 10)
+        line.note_finished(8, tenth / 10)
     assert [line.slots(16, 8, now) for now in (0.95, 5)] == [16 + 80, 16 + 8]

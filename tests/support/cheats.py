@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from russet.consumers import loop
+from russet.consumers.text import actor
 from russet.consumers.text.engines.mlx_engine import MlxEngine
 from russet.queues.text import pack_samples, unpack_samples
 from russet.weights.updates import Patch
 
 CHEAT = os.environ["CHEAT"]
-_make_record, _load_engine, _first = loop.make_record, loop.load_engine, []
+_make_record, _load_engine, _first = actor.make_record, actor.load_engine, []
 
 
 def make_record(*arguments):
@@ -45,8 +45,8 @@ class AnotherModel:
         return getattr(self._honest, name)
 
 
-loop.make_record = make_record
+actor.make_record = make_record
 if CHEAT in ("model", "broken"):
-    loop.load_engine = AnotherModel
+    actor.load_engine = AnotherModel
 if CHEAT == "model":
-    loop.check_engine = lambda *_: 0.0
+    actor.check_engine = lambda *_: 0.0

@@ -1,0 +1,142 @@
+"""The text workload's actor: it samples completions on this machine's engine, and has the environment grade them."""
+
+import logging
+import sys
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+import orjson
+
+from russet.consumers.actor import Actor, ActorContext, NotReady
+from russet.consumers.text.engines.choice import engine_name, load_engine, machine_for
+from russet.consumers.text.engines.protocol import Engine
+from russet.consumers.text.environment import environment_for
+from russet.consumers.text.episodes import Episodes, make_record
+from russet.consumers.text.memory import Machine, groups_that_fit, weight_bytes
+from russet.consumers.text.rollouts import Rollouts
+from russet.consumers.text.self_check import check_engine
+from russet.environments.chat import Tokenizer
+from russet.environments.protocol import Unavailable
+from russet.environments.token_env import TokenEnv, TokenLimits
+from russet.queues.messages import Head, Reference, Task
+from russet.queues.records import Record
+from russet.queues.text import TextSpec, TextTask
+from russet.weights.planes import WeightFormat
+from russet.weights.updates import Weights
+
+log = logging.getLogger(__name__)
+
+
+class TextActor(Actor):
+    """Serves a language model's run. It owns the environment, the engine and the rollouts in progress.
+
+    Only the worker's loop calls it. `Actor` describes each method.
+    """
+
+    # Set by `prepare`.
+    _spec: TextSpec
+    _digest: str
+    _token_env: TokenEnv
+    _machine: Machine
+    # Set by `load`.
+    _engine: Engine
+    _rollouts: Rollouts
+
+    def __init__(self, context: ActorContext) -> None:
+        self._context = context
+        self._engine_name = engine_name()
+        self._resources = ExitStack()
+        if self._engine_name == "mlx":
+            # transformers imports torch wherever it is installed, which costs an MLX worker time and memory.
+            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+    @property
+    def engine(self) -> str:
+        return self._engine_name
+
+    @property
+    def capacity(self) -> int:
+        return self._rollouts.capacity
+
+    @property
+    def group_size(self) -> int:
+        return self._spec.group_size
+
+    @property
+    def blocked(self) -> bool:
+        return self._rollouts.blocked
+
+    def prepare(self, head: Head) -> None:
+        """Load the run's environment and tokenizer, and measure the machine."""
+        context = self._context
+        spec = TextSpec.of(head.spec)
+        self._spec = spec
+        self._digest = head.spec.digest
+        try:
+            environment = environment_for(head, context.settings, context.fetcher)
+        except Unavailable as error:
+            raise NotReady(str(error)) from error
+        self._resources.enter_context(closing(environment))
+        limits = TokenLimits(spec.vocabulary, spec.context, frozenset(spec.stop_ids))
+        tags = spec.env.get("tool_format") == "tags"
+        self._token_env = TokenEnv(environment, Tokenizer(context.model_folder), limits, tags)
+        machine = machine_for(self._engine_name)
+        self._machine = replace(machine, memory=min(machine.memory, context.settings.memory_bytes or machine.memory))
+
+    def load(self, head: Head) -> Weights:
+        """Size the decode batch to the machine, and return a new engine whose weights are still to be written."""
+        spec = self._spec
+        groups = self._context.settings.groups or self._groups_that_fit(head)
+        weight_format = WeightFormat(spec.plane, spec.lora_rank, spec.lora_alpha)
+        self._engine = load_engine(
+            self._engine_name, self._context.model_folder, spec.vocabulary, weight_format, memory=self._machine.memory
+        )
+        self._rollouts = Rollouts(
+            self._engine,
+            self._token_env.ends_turn,
+            spec.temperature,
+            groups * spec.group_size,
+            self._token_env.multi_turn,
+        )
+        self._episodes = self._resources.enter_context(
+            closing(Episodes(self._rollouts, self._token_env, self._context.wake))
+        )
+        return self._engine
+
+    def self_check(self, reference: Reference) -> bool:
+        """Check the engine's log-probabilities on the spec's probe. Returns False if the head had no reference."""
+        if not reference:
+            return False
+        check_engine(self._engine, self._spec.probe, reference)
+        groups = self.capacity // self.group_size
+        log.info("The engine agrees with the trainer. Decoding up to %d groups at once.", groups)
+        return True
+
+    def add(self, tasks: Sequence[Task]) -> None:
+        self._rollouts.add([TextTask.of(task) for task in tasks])
+
+    def cancel(self, leases: Collection[int]) -> None:
+        self._rollouts.cancel(leases)
+
+    def started(self) -> dict[int, int]:
+        return self._rollouts.started()
+
+    def advance(self, version: int) -> list[tuple[Record, bytes]]:
+        return [make_record(rollout, self._digest) for rollout in self._episodes.advance(version)]
+
+    def device_memory(self) -> int:
+        return self._engine.device_memory()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _groups_that_fit(self, head: Head) -> int:
+        """Return how many groups this machine can decode at once, beside weights the size of the head's anchors."""
+        spec = self._spec
+        anchor_bytes = max(stored["bytes"] for stored in head.links if not stored["base"])
+        if head.base:
+            anchor_bytes += head.base["bytes"]
+        weights = weight_bytes(self._machine, anchor_bytes, spec.plane)
+        config = orjson.loads((self._context.model_folder / "config.json").read_bytes())
+        return groups_that_fit(self._machine, weights, config, spec.group_size, spec.max_new_tokens)
