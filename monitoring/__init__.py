@@ -1,1 +1,4 @@
-"""How a run is shown to people."""
+"""Showing a run to people: terminal views, the HTML report, Prometheus metrics, Grafana boards and notifications.
+
+The views read the run's `Summary` and its journals, and never change the run.
+"""

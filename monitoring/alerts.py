@@ -1,4 +1,4 @@
-"""Prometheus alerting rules."""
+"""The Prometheus alerting rules that `russet boards` writes."""
 
 import json
 from dataclasses import dataclass
@@ -9,24 +9,31 @@ _RUNNING = 'max by (run) (russet_run_state{state="running"}) == 1'
 _WAITING = 'max by (run) (russet_prompts{state="waiting"})'
 
 
-def _groups(match: str) -> str:
+def _group_rate(match: str) -> str:
+    """Return PromQL for each run's groups a second over ten minutes, counting those whose labels fit `match`."""
     return f"sum by (run) (max without (instance, job) (rate(russet_groups_total{{{match}}}[10m])))"
 
 
 @dataclass(frozen=True)
 class Alert:
+    """One Prometheus alerting rule."""
+
     name: str
     value: str
-    """A query that has data whether or not anything is wrong."""
-    when: str
+    """A query that has data whether or not anything is wrong, so that a test can tell if it is misspelt."""
+    threshold: str
+    """The comparison that `value` must meet, such as "> 0.9"."""
     duration: str
+    """How long it must be met before the alert fires."""
     severity: str
     summary: str
     conditions: tuple[str, ...] = ()
+    """Other queries that must also hold for the same run."""
 
     @property
     def expression(self) -> str:
-        return " and on (run) ".join([f"({self.value}) {self.when}", *(f"({each})" for each in self.conditions)])
+        """The rule's whole PromQL: the value against its threshold, joined with the other conditions."""
+        return " and on (run) ".join([f"({self.value}) {self.threshold}", *(f"({each})" for each in self.conditions)])
 
 
 ALERTS = [
@@ -58,7 +65,7 @@ ALERTS = [
     ),
     Alert(
         "RussetHighDropShare",
-        f"{_groups(DROPPED)} / clamp_min({_groups('')}, 1e-9)",
+        f"{_group_rate(DROPPED)} / clamp_min({_group_rate('')}, 1e-9)",
         "> 0.2",
         "10m",
         "warning",
@@ -93,7 +100,7 @@ ALERTS = [
 
 
 def rules_file() -> str:
-    """JSON, which is also YAML."""
+    """Return the text of a Prometheus rules file with every alert. It is JSON, which Prometheus reads as YAML."""
     rules = [
         {
             "alert": alert.name,

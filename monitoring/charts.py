@@ -1,4 +1,4 @@
-"""Line charts as coordinates for SVG. However long a run, a line has a bounded number of points."""
+"""Laying out the report's line charts as SVG coordinates. A line has a bounded number of points, however long a run."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,14 +8,18 @@ import numpy as np
 
 WIDTH, HEIGHT = 360, 170
 LEFT, RIGHT, TOP, BOTTOM = 46, 346, 8, 148
-MOST_POINTS = 300
-MOST_LINES = 6
+"""The edges of the plotting area. The margins hold the axes' labels."""
+MAX_POINTS = 300
+MAX_LINES = 6
 
 Series = Sequence[tuple[float, float]]
+"""The (step, value) pairs of one line."""
 
 
 @dataclass(frozen=True)
 class Line:
+    """One line of a chart, with its points in SVG coordinates and its last value as text for the legend."""
+
     name: str
     points: list[tuple[float, float]]
     last: str
@@ -23,6 +27,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
+    """All that the report's template needs to draw one chart. A tick is a coordinate and its label."""
+
     title: str
     advice: str
     lines: list[Line]
@@ -30,53 +36,62 @@ class Chart:
     y_ticks: list[tuple[float, str]]
 
 
-def chart(title: str, advice: str, series: Mapping[str, Series], unit: str = "") -> Chart | None:
-    """None if there is nothing to draw. A `unit` of % shows shares as percentages."""
-    arrays = {name: array for name, values in series.items() if len(array := _finite(values))}
-    thinned = {name: _thin(array) for name, array in list(arrays.items())[:MOST_LINES]}
-    if not thinned:
+def lay_out_chart(title: str, advice: str, series: Mapping[str, Series], unit: str = "") -> Chart | None:
+    """Scale named series to the chart's frame, and choose its ticks. Returns None if they have no finite point."""
+    finite = {name: _finite_points(values) for name, values in series.items()}
+    names = [name for name, points in finite.items() if len(points)][:MAX_LINES]
+    if not names:
         return None
-    everything = np.concatenate(list(thinned.values()))
-    xs, ys = _ticks(0, max(4, everything[:, 0].max())), _ticks(min(0, everything[:, 1].min()), everything[:, 1].max())
-    x_end = max(4, everything[:, 0].max())
+    drawn = {name: _downsample(finite[name]) for name in names}
+    steps, values = np.concatenate(list(drawn.values())).T
+    x_end = max(4, steps.max())
+    y_values = _tick_values(min(0, values.min()), values.max())
+    y_start, y_end = y_values[0], y_values[-1]
 
-    def place(x: float, y: float) -> tuple[float, float]:
-        across, up = x / x_end, (y - ys[0]) / (ys[-1] - ys[0])
-        return round(float(LEFT + across * (RIGHT - LEFT)), 1), round(float(BOTTOM - up * (BOTTOM - TOP)), 1)
+    def svg_x(step: float) -> float:
+        return round(float(LEFT + step / x_end * (RIGHT - LEFT)), 1)
 
-    lines = [
-        Line(name, [place(x, y) for x, y in array], label(arrays[name][-1, 1], unit)) for name, array in thinned.items()
-    ]
-    x_ticks = [(place(x, ys[0])[0], label(x)) for x in xs if x <= x_end]
-    return Chart(title, advice, lines, x_ticks, [(place(0, y)[1], label(y, unit)) for y in ys])
+    def svg_y(value: float) -> float:
+        return round(float(BOTTOM - (value - y_start) / (y_end - y_start) * (BOTTOM - TOP)), 1)
+
+    lines = []
+    for name in names:
+        points = [(svg_x(step), svg_y(value)) for step, value in drawn[name]]
+        lines.append(Line(name, points, last=_format_number(finite[name][-1, 1], unit)))
+    x_ticks = [(svg_x(step), _format_number(step)) for step in _tick_values(0, x_end) if step <= x_end]
+    y_ticks = [(svg_y(value), _format_number(value, unit)) for value in y_values]
+    return Chart(title, advice, lines, x_ticks, y_ticks)
 
 
-def label(value: float, unit: str = "") -> str:
+def _format_number(value: float, unit: str = "") -> str:
+    """Format a number to three figures with k, M or G, such as "1.25MB". The unit "%" shows a share as a percentage."""
     if unit == "%":
         return f"{value:.0%}"
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if abs(value) >= size * 0.9995:
+        if abs(value) >= size * 0.9995:  # From here up, three figures round to `size`.
             return f"{value / size:.3g}{suffix}{unit}"
     return f"{value:.3g}{unit}"
 
 
-def _finite(values: Series) -> np.ndarray:
-    array = np.array(values, np.float64).reshape(-1, 2)
-    kept: np.ndarray = array[np.isfinite(array).all(axis=1)]
-    return kept
+def _finite_points(series: Series) -> np.ndarray:
+    """Return a series as an array of two columns, without the points that have a NaN or an infinity."""
+    points = np.array(series, np.float64).reshape(-1, 2)
+    finite: np.ndarray = points[np.isfinite(points).all(axis=1)]
+    return finite
 
 
-def _thin(array: np.ndarray) -> np.ndarray:
-    """The means of equal stretches."""
-    if len(array) <= MOST_POINTS:
-        return array
-    return np.array([stretch.mean(axis=0) for stretch in np.array_split(array, MOST_POINTS)])
+def _downsample(points: np.ndarray) -> np.ndarray:
+    """Reduce a line to at most MAX_POINTS points, by averaging equal runs of consecutive ones."""
+    if len(points) <= MAX_POINTS:
+        return points
+    return np.array([run.mean(axis=0) for run in np.array_split(points, MAX_POINTS)])
 
 
-def _ticks(low: float, high: float) -> list[float]:
-    """Round values that span the range in about four intervals."""
-    high = high if high - low > 1e-12 else low + 1
+def _tick_values(low: float, high: float) -> list[float]:
+    """Return round, evenly spaced values for an axis, which cover `low` to `high` in about four intervals."""
+    if high - low <= 1e-12:
+        high = low + 1
     rough = (high - low) / 5
     power = 10.0 ** math.floor(math.log10(rough))
-    size = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough * 0.999)
-    return [size * index for index in range(math.floor(low / size), math.ceil(high / size - 1e-9) + 1)]
+    spacing = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough * 0.999)
+    return [spacing * index for index in range(math.floor(low / spacing), math.ceil(high / spacing - 1e-9) + 1)]

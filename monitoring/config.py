@@ -1,9 +1,13 @@
+"""The recipe's `[notify]` and `[log]` sections."""
+
 from pydantic import Field
 
 from russet.sections import Section
 
 
 class NotifySection(Section):
+    """Where to send word when the run ends or starves."""
+
     webhook: str = Field("", pattern=r"^(https?://\S+)?$")
     """An http or https URL that is sent JSON when the run ends or starves. Empty: RUSSET_WEBHOOK, if that is set."""
     command: str = ""
@@ -13,6 +17,8 @@ class NotifySection(Section):
 
 
 class LogSection(Section):
+    """Which experiment trackers get the run's metrics."""
+
     tensorboard: bool = False
     """Write each step to the folder `tensorboard` in the run's. It needs the `tensorboard` extra."""
     wandb: str = ""

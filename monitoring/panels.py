@@ -1,4 +1,4 @@
-"""What is on each Grafana board.
+"""The panels of each Grafana board: their PromQL queries, and advice on reading them.
 
 Queries take the maximum over scrape targets, so scraping both the trainer and `russet metrics` counts nothing twice.
 """
@@ -6,46 +6,59 @@ Queries take the maximum over scrape targets, so scraping both the trainer and `
 from dataclasses import dataclass
 
 DROPPED = 'receipt!~"trained|flat"'
+"""The label matcher for groups that were dropped."""
 
 
 @dataclass(frozen=True)
 class Panel:
+    """One chart on a board. Its `unit` is one of Grafana's unit ids."""
+
     title: str
     unit: str
     advice: str
-    """What to do when it looks wrong."""
+    """What to do when the chart looks wrong. The HTML report shows it too."""
     queries: dict[str, str]
-    """Legend to PromQL."""
+    """The PromQL of each query, by its legend."""
     stacked: bool = False
 
 
 @dataclass(frozen=True)
 class Board:
+    """One Grafana dashboard. Its `name` also names its file."""
+
     name: str
     title: str
     panels: list[Panel]
 
     @property
     def uid(self) -> str:
+        """The board's id in Grafana."""
         return f"russet-{self.name}"
 
 
-def _series(metric: str, match: str) -> str:
-    return f'russet_{metric}{{run="$run"{match and ","}{match}}}'
+def _selector(metric: str, match: str) -> str:
+    """Return the PromQL selector for a metric of the selected run, with any further label matchers in `match`."""
+    extra = f",{match}" if match else ""
+    return f'russet_{metric}{{run="$run"{extra}}}'
 
 
-def level(metric: str, by: str = "run", match: str = "") -> str:
-    return f"max by ({by}) ({_series(metric, match)})"
+def _value(metric: str, by: str = "run", match: str = "") -> str:
+    """Return PromQL for a metric's current value, with one series for each value of the labels in `by`."""
+    return f"max by ({by}) ({_selector(metric, match)})"
 
 
-def rate(metric: str, by: str = "run", match: str = "") -> str:
-    return f"sum by ({by}) (max without (instance, job) (rate({_series(metric, match)}[$__rate_interval])))"
+def _rate(metric: str, by: str = "run", match: str = "") -> str:
+    """Return PromQL for a counter's increase a second, summed for each value of the labels in `by`."""
+    return f"sum by ({by}) (max without (instance, job) (rate({_selector(metric, match)}[$__rate_interval])))"
 
 
-def share(metric: str, match: str, by: str = "run", of: str = "run") -> str:
-    """The matching groups' rate, over all groups'."""
-    whole = f"clamp_min({rate(metric, of)}, 1e-9)"
-    return f"{rate(metric, by, match)} / on ({of}) group_left () {whole}"
+def _share(metric: str, match: str, by: str = "run", of: str = "run") -> str:
+    """Return PromQL for the fraction of a counter's rate that fits `match`.
+
+    The matching part is split by the labels in `by`, and the total that divides it by those in `of`.
+    """
+    total = f"clamp_min({_rate(metric, of)}, 1e-9)"
+    return f"{_rate(metric, by, match)} / on ({of}) group_left () {total}"
 
 
 THROUGHPUT = Board(
@@ -56,41 +69,41 @@ THROUGHPUT = Board(
             "Tokens a second, by worker",
             "cps",
             "For a worker far below its peers, read its log for memory trouble, or raise RUSSET_GROUPS there.",
-            {"{{worker}}": rate("worker_tokens_total", "worker")},
+            {"{{worker}}": _rate("worker_tokens_total", "worker")},
             stacked=True,
         ),
         Panel(
             "Groups a second, by worker",
             "cps",
             "If this falls while tokens hold steady, samples are growing: see Length on the Learning board.",
-            {"{{worker}}": rate("worker_groups_total", "worker")},
+            {"{{worker}}": _rate("worker_groups_total", "worker")},
             stacked=True,
         ),
         Panel(
             "Queue depth",
             "short",
             "With nothing waiting, enqueue more prompts; with prompts waiting and none in flight, start workers.",
-            {"{{state}}": level("prompts", "state", 'state=~"waiting|in_flight"')},
+            {"{{state}}": _value("prompts", "state", 'state=~"waiting|in_flight"')},
         ),
         Panel(
             "Trainer's time",
             "percentunit",
             "Mostly waiting: add workers. Evaluating or checkpointing: raise eval.every or train.checkpoint_every.",
-            {"{{phase}}": rate("trainer_seconds_total", "phase")},
+            {"{{phase}}": _rate("trainer_seconds_total", "phase")},
             stacked=True,
         ),
         Panel(
             "Step time, by phase",
             "s",
             "A long wait needs more workers; a long backward pass, a higher train.micro_batch_tokens or a faster GPU.",
-            {"{{phase}}": level("step_duration_seconds", "phase")},
+            {"{{phase}}": _value("step_duration_seconds", "phase")},
             stacked=True,
         ),
         Panel(
             "Steps",
             "short",
             "If this stands still, `russet status` names the cause. It steps back when a run resumes.",
-            {"taken": level("step"), "target": level("target_steps")},
+            {"taken": _value("step"), "target": _value("target_steps")},
         ),
     ],
 )
@@ -103,58 +116,58 @@ DROPPED_GROUPS = Board(
             "Drops a second, by reason",
             "cps",
             "`russet status` gives each reason's cure. For stale groups, raise train.max_staleness.",
-            {"{{receipt}}": rate("groups_total", "receipt", DROPPED)},
+            {"{{receipt}}": _rate("groups_total", "receipt", DROPPED)},
             stacked=True,
         ),
         Panel(
             "Share dropped, by reason",
             "percentunit",
             "A few percent is normal. Above a tenth, find the worker in the panels below and read its log.",
-            {"{{receipt}}": share("groups_total", DROPPED, "run, receipt")},
+            {"{{receipt}}": _share("groups_total", DROPPED, "run, receipt")},
             stacked=True,
         ),
         Panel(
             "Drops a second, by worker",
             "cps",
             "If one worker has most of them, upgrade or restart it; if all do, the recipe or the grader is at fault.",
-            {"{{worker}}": rate("worker_groups_total", "worker", 'result="dropped"')},
+            {"{{worker}}": _rate("worker_groups_total", "worker", 'result="dropped"')},
             stacked=True,
         ),
         Panel(
             "Share dropped, by worker",
             "percentunit",
             "A worker near 100% adds nothing: its log gives the reason for every drop.",
-            {"{{worker}}": share("worker_groups_total", 'result="dropped"', "worker", "worker")},
+            {"{{worker}}": _share("worker_groups_total", 'result="dropped"', "worker", "worker")},
         ),
         Panel(
             "Drops so far, by worker and reason",
             "short",
             "Follow the line that is climbing: that worker's log has the detail and the cure.",
-            {"{{worker}}: {{receipt}}": level("worker_dropped_groups_total", "worker, receipt")},
+            {"{{worker}}: {{receipt}}": _value("worker_dropped_groups_total", "worker, receipt")},
         ),
         Panel(
             "Share flat (not dropped)",
             "percentunit",
             "Near 100%, the task is too hard or solved: change the prompts, or raise rollout.group_size.",
-            {"flat": share("groups_total", 'receipt="flat"')},
+            {"flat": _share("groups_total", 'receipt="flat"')},
         ),
         Panel(
             "Staleness",
             "suffix: steps",
             "At train.max_staleness the trainer is the bottleneck. If learning suffers, lower that setting.",
-            {"mean": level("staleness_steps")},
+            {"mean": _value("staleness_steps")},
         ),
         Panel(
             "Groups so far, by receipt",
             "short",
             "These never roll back. If trained stands still while another grows, that one is the cause to cure.",
-            {"{{receipt}}": level("groups_total", "receipt")},
+            {"{{receipt}}": _value("groups_total", "receipt")},
         ),
         Panel(
             "Prompts withdrawn a second",
             "cps",
             "Steady withdrawals mean that some workers are too slow for the window: raise train.max_staleness.",
-            {"withdrawn": rate("withdrawn_prompts_total")},
+            {"withdrawn": _rate("withdrawn_prompts_total")},
         ),
     ],
 )
@@ -167,62 +180,62 @@ LEARNING = Board(
             "Reward",
             "short",
             "If it stays level, look at Findings below; with none, raise train.learning_rate.",
-            {"mean": level("reward")},
+            {"mean": _value("reward")},
         ),
         Panel(
             "Held-out score",
             "short",
             "If reward rises and this does not, the model is fitting the training prompts: give it more of them.",
-            {"score": level("held_out_score")},
+            {"score": _value("held_out_score")},
         ),
         Panel(
             "Findings",
             "bool",
             "Whichever is raised, `russet status` says what was seen and which setting to change.",
-            {"{{kind}}": level("finding", "kind")},
+            {"{{kind}}": _value("finding", "kind")},
         ),
         Panel(
             "Outcomes",
             "percentunit",
             "Mostly no_answer means that the model misses the format: mend the prompt, or set env.shaping.",
-            {"{{outcome}}": level("outcome_ratio", "outcome")},
+            {"{{outcome}}": _value("outcome_ratio", "outcome")},
             stacked=True,
         ),
         Panel(
             "Entropy",
             "suffix: nats",
             "A fall to zero ends exploration, and a sharp rise is divergence: for either, lower train.learning_rate.",
-            {"entropy": level("entropy_nats")},
+            {"entropy": _value("entropy_nats")},
         ),
         Panel(
             "Length",
             "suffix: tokens",
             "If it nears rollout.max_new_tokens, raise that; if it collapses, read samples.jsonl for a shortcut.",
-            {"mean": level("sample_length_tokens")},
+            {"mean": _value("sample_length_tokens")},
         ),
         Panel(
             "Truncated samples",
             "percentunit",
             "If most are cut off before they answer, raise rollout.max_new_tokens.",
-            {"truncated": level("truncated_ratio")},
+            {"truncated": _value("truncated_ratio")},
         ),
         Panel(
             "Masked tokens",
             "percentunit",
             "Above a fifth, versions are too far apart: lower train.learning_rate or train.max_staleness.",
-            {"masked": level("masked_ratio")},
+            {"masked": _value("masked_ratio")},
         ),
         Panel(
             "Worker-trainer mismatch",
             "suffix: nats",
             "If high at the same weights, check the workers' engines; otherwise lower train.max_staleness.",
-            {"{{weights}} weights": level("mismatch_nats", "weights")},
+            {"{{weights}} weights": _value("mismatch_nats", "weights")},
         ),
         Panel(
             "Gradient norm",
             "short",
             "Growing spikes come before divergence: lower train.learning_rate or train.max_grad_norm.",
-            {"before clipping": level("gradient_norm")},
+            {"before clipping": _value("gradient_norm")},
         ),
     ],
 )
@@ -235,31 +248,31 @@ FLEET = Board(
             "Workers",
             "short",
             "After a fall, `russet status` shows who has gone. Their prompts have already been reissued.",
-            {"present": level("workers")},
+            {"present": _value("workers")},
         ),
         Panel(
             "Version lag",
             "suffix: versions",
             "A worker that stays behind cannot keep up with the store: check its network and its log.",
-            {"{{worker}}": level("worker_lag_versions", "worker")},
+            {"{{worker}}": _value("worker_lag_versions", "worker")},
         ),
         Panel(
             "Worker memory",
             "bytes",
             "If one nears its machine's memory, lower RUSSET_GROUPS there.",
-            {"{{worker}}": level("worker_memory_bytes", "worker")},
+            {"{{worker}}": _value("worker_memory_bytes", "worker")},
         ),
         Panel(
             "Delta size",
             "bytes",
             "It grows with train.learning_rate. If deltas take longer to fetch than a step takes, lower that.",
-            {"delta": level("object_size_bytes", match='kind="delta"')},
+            {"delta": _value("object_size_bytes", match='kind="delta"')},
         ),
         Panel(
             "From publish to applied",
             "s",
             "Longer than a step, this wastes the worker: move the bucket nearer, or raise train.max_staleness.",
-            {"{{worker}}": level("worker_update_delay_seconds", "worker")},
+            {"{{worker}}": _value("worker_update_delay_seconds", "worker")},
         ),
         Panel(
             "Redis memory",

@@ -1,4 +1,4 @@
-"""What `russet train` shows while it runs: a live line on a terminal, and a line a step in a pipe."""
+"""What `russet train` shows while it runs: a live view on a terminal, and otherwise one line for each step."""
 
 import logging
 import threading
@@ -21,77 +21,94 @@ from russet.queues.summary import Score, StepMetrics, Summary
 log = logging.getLogger(__name__)
 
 RATE_SECONDS = 60.0
-LOOK_SECONDS = 15.0
+"""The window over which tokens a second are averaged."""
+DIAGNOSIS_SECONDS = 15.0
+"""The time between diagnoses when there is no live view."""
 
 
 class Progress:
+    """Shows a run's progress on a console, calling `summary` for its current state.
+
+    It owns the recent step times and token counts, from which it works out rates. The trainer's thread calls `report`,
+    while a background thread redraws the live view or, without a terminal, logs findings.
+    """
+
     def __init__(self, console: Console, summary: Callable[[], Summary]) -> None:
-        self._console, self._summary = console, summary
-        self._steps: deque[float] = deque(maxlen=20)
-        self._tokens = deque([(time.monotonic(), summary().work.tokens)])
+        self._console = console
+        self._summary = summary
+        self._step_times: deque[float] = deque(maxlen=20)
+        self._token_counts = deque([(time.monotonic(), summary().work.tokens)])
         self._lock = threading.Lock()
 
     @contextmanager
     def showing(self) -> Iterator[None]:
+        """Show the live view for as long as the block runs. Without a terminal, log the diagnosis's findings."""
         if not self._console.is_terminal:
             done = threading.Event()
-            threading.Thread(target=self._warn, args=[done], daemon=True).start()
+            threading.Thread(target=self._log_findings, args=[done], daemon=True).start()
             try:
                 yield
             finally:
                 done.set()
             return
-        with Live(console=self._console, get_renderable=self._view, refresh_per_second=2, transient=True):
+        with Live(console=self._console, get_renderable=self._live_view, refresh_per_second=2, transient=True):
             yield
 
     def report(self, event: StepMetrics | Score) -> None:
+        """Print a held-out score, or note that a step has finished. A step is printed only without a live view."""
         if isinstance(event, Score):
             self._console.print(f"held-out {score_text(event)}")
             return
         with self._lock:
-            self._steps.append(time.monotonic())
+            self._step_times.append(time.monotonic())
         if not self._console.is_terminal:
             summary = self._summary()
-            self._console.print(f"step {event.step}/{summary.target_steps}  {self._figures(summary)}")
+            self._console.print(f"step {event.step}/{summary.target_steps}  {self._statistics_line(summary)}")
 
-    def _warn(self, done: threading.Event) -> None:
-        """Without a live view, log each kind of finding when it first lasts from one look to the next."""
-        said: set[str] = set()
-        before: set[str] = set()
-        while not done.wait(LOOK_SECONDS):
+    def _log_findings(self, done: threading.Event) -> None:
+        """Diagnose the run until `done`, and log each kind of finding once, when it is found twice in a row."""
+        logged: set[str] = set()
+        previous: set[str] = set()
+        while not done.wait(DIAGNOSIS_SECONDS):
             findings = diagnose(self._summary())
             for finding in findings:
-                if finding.kind in before - said:
+                if finding.kind in previous - logged:
                     log.warning("%s", finding)
-                    said.add(finding.kind)
-            before = {finding.kind for finding in findings}
+                    logged.add(finding.kind)
+            previous = {finding.kind for finding in findings}
 
-    def _view(self) -> RenderableType:
+    def _live_view(self) -> RenderableType:
+        """Build the live view: a progress bar with the current activity, the statistics, and any advice."""
         summary = self._summary()
         activity: str = summary.activity
         if activity in ("waiting for groups", "evaluating") and not any(each.present for each in summary.workers):
             activity = "waiting for a worker"
-        elif activity == "waiting for groups" and not summary.prompts.waiting + summary.prompts.in_flight:
+        elif activity == "waiting for groups" and not (summary.prompts.waiting or summary.prompts.in_flight):
             activity = "waiting for prompts"
         top = Table.grid(padding=(0, 2))
         bar = ProgressBar(summary.target_steps, summary.steps, width=24)
         top.add_row(Text(f"step {summary.steps}/{summary.target_steps}", "bold"), bar, Text(activity))
-        return Group(top, wrapped(self._figures(summary)), *(wrapped(line, "yellow") for line in advice(summary)))
+        return Group(
+            top, wrapped(self._statistics_line(summary)), *(wrapped(line, "yellow") for line in advice(summary))
+        )
 
-    def _figures(self, summary: Summary) -> str:
-        now, figures = time.monotonic(), []
+    def _statistics_line(self, summary: Summary) -> str:
+        """Return one line with the reward, held-out score, workers, token rate and time left, and sample the rate."""
+        now = time.monotonic()
+        figures = []
         if summary.last_step:
             figures.append(f"reward {summary.last_step.reward:.3f}")
         if summary.eval:
             figures.append(f"held-out {summary.eval[-1].score:.3f}")
         figures.append(f"workers {sum(worker.present for worker in summary.workers)}")
         with self._lock:
-            while len(self._tokens) > 1 and now - self._tokens[1][0] > RATE_SECONDS:
-                self._tokens.popleft()
-            then, tokens = self._tokens[0]
-            self._tokens.append((now, summary.work.tokens))
+            while len(self._token_counts) > 1 and now - self._token_counts[1][0] > RATE_SECONDS:
+                self._token_counts.popleft()
+            then, tokens = self._token_counts[0]
+            self._token_counts.append((now, summary.work.tokens))
             figures.append(f"{(summary.work.tokens - tokens) / max(now - then, 1e-3):,.0f} tokens/s")
-            if len(self._steps) > 1:
-                pace = (self._steps[-1] - self._steps[0]) / (len(self._steps) - 1)
-                figures.append(f"{duration(pace * max(0, summary.target_steps - summary.steps))} left")
+            if len(self._step_times) > 1:
+                step_seconds = (self._step_times[-1] - self._step_times[0]) / (len(self._step_times) - 1)
+                steps_left = max(0, summary.target_steps - summary.steps)
+                figures.append(f"{duration(step_seconds * steps_left)} left")
         return "  ".join(figures)

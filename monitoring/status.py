@@ -1,6 +1,9 @@
-"""A summary, for people."""
+"""The text of `russet status`, and of the lines that `russet train` ends with."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +16,29 @@ from russet.monitoring.terminal import printable, wrapped
 from russet.queues.summary import Score, Summary, WorkerSummary
 from russet.queues.verdicts import DROPS, MEANINGS
 
+MAX_CELL_CHARACTERS = 200
+MAX_SAMPLE_CHARACTERS = 300
+_BEFORE_COMMAND = re.compile(r"(?<=:) (?=pip install )")
+
+
+@dataclass(frozen=True)
+class WorkerProblem:
+    """A problem that one or more workers have, worded for display."""
+
+    text: str
+    """The workers' names and the problem, up to any command."""
+    command: str
+    """The pip command that the problem ends with, or an empty string. It is apart so that it is not wrapped."""
+
 
 def score_text(score: Score) -> str:
-    return f"{score.score:.3f} at step {score.step}" + (f" (partial: {score.prompts} prompts)" if score.partial else "")
+    """Format a held-out score with its step, such as "0.250 at step 9", noting if the evaluation was partial."""
+    partial = f" (partial: {score.prompts} prompts)" if score.partial else ""
+    return f"{score.score:.3f} at step {score.step}{partial}"
 
 
 def headline(summary: Summary) -> str:
+    """Return one sentence that gives the run's step, and what it is doing or why it ended."""
     where = f"step {summary.steps} of {summary.target_steps}"
     if summary.state == "running":
         return f"Run {summary.run} is at {where}, {summary.activity}."
@@ -27,61 +47,105 @@ def headline(summary: Summary) -> str:
 
 
 def outcome_lines(summary: Summary) -> list[str]:
-    """What became of the prompts and groups, and how the score moved."""
-    counts = summary.prompts.model_dump()
-    lines = ["Prompts: " + ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.items()) + "."]
-    lines += [f"Dropped as {why}: {count}. {MEANINGS[why]}" for why in DROPS if (count := summary.dropped.get(why))]
+    """Return lines that count the prompts by state and the dropped groups by reason, and give the held-out scores."""
+    counts = [f"{count} {state.replace('_', ' ')}" for state, count in summary.prompts.model_dump().items()]
+    lines = [f"Prompts: {', '.join(counts)}."]
+    for verdict in DROPS:
+        if count := summary.dropped.get(verdict):
+            lines.append(f"Dropped as {verdict}: {count}. {MEANINGS[verdict]}")
     if summary.eval:
         first, last = summary.eval[0], summary.eval[-1]
-        lines.append(f"Held-out score: {score_text(first)}" + (f" -> {score_text(last)}." if last != first else "."))
+        change = f" -> {score_text(last)}" if last != first else ""
+        lines.append(f"Held-out score: {score_text(first)}{change}.")
     return lines
 
 
 def advice(summary: Summary) -> list[str]:
-    """The diagnosis, less what the reason for the run's end has already said."""
+    """Return a line for each finding of the diagnosis, except those that the run's reason for ending already gives."""
     return [printable(str(finding)) for finding in diagnose(summary) if finding.cure not in (summary.reason or "")]
 
 
 def worker_state(worker: WorkerSummary) -> str:
-    return worker.problem or ("gone" if not worker.present else "busy" if worker.leases else "idle")
+    """Return the worker's problem in full if it has one, and otherwise "gone", "busy" or "idle"."""
+    if worker.problem:
+        return worker.problem
+    if not worker.present:
+        return "gone"
+    return "busy" if worker.leases else "idle"
+
+
+def worker_problems(summary: Summary) -> list[WorkerProblem]:
+    """Return each distinct problem that workers have, naming those workers, whether or not they are still present."""
+    names_by_problem = defaultdict(list)
+    for worker in summary.workers:
+        if worker.problem:
+            names_by_problem[worker.problem].append(printable(worker.name))
+    problems = []
+    for problem, names in names_by_problem.items():
+        subject = "Worker" if len(names) == 1 else "Workers"
+        text, *command = _BEFORE_COMMAND.split(printable(problem), maxsplit=1)
+        problems.append(WorkerProblem(f"{subject} {', '.join(names)}: {text}", "".join(command)))
+    return problems
 
 
 def status_view(summary: Summary) -> RenderableType:
+    """Build what `russet status` prints: the headline, counts, advice, workers' problems and a table of workers."""
     parts: list[RenderableType] = [wrapped(headline(summary), "bold"), *map(wrapped, outcome_lines(summary))]
     parts += [wrapped(line, "yellow") for line in advice(summary)]
+    # Problems are too long for a cell. They come before the table, since a live view crops what is below the screen.
+    for problem in worker_problems(summary):
+        parts.append(wrapped(problem.text, "yellow"))
+        if problem.command:
+            parts.append(wrapped(f"  {problem.command}"))
     if summary.workers:
-        table = Table("Worker", "Engine", "Version", "Groups", "Dropped", "Tokens", "State", box=None, pad_edge=False)
-        for worker in summary.workers:
-            dropped = sum(worker.receipts.get(verdict, 0) for verdict in DROPS)
-            version = "" if worker.version is None else worker.version
-            cells = (worker.name, worker.engine, version, worker.groups, dropped, worker.tokens, worker_state(worker))
-            table.add_row(*(Text(printable(str(cell), 200)) for cell in cells))
-        parts += [Text(), table]
+        parts += [Text(), _worker_table(summary.workers)]
     return Group(*parts)
 
 
 def closing_lines(summary: Summary, samples: Iterable[dict[str, Any]], made: dict[str, Path]) -> list[str]:
-    """What `russet train` ends with. `samples` are the rows of samples.jsonl."""
+    """Return the lines that `russet train` ends with: the outcome, any advice, an example answer and the outputs.
+
+    `samples` are the rows of samples.jsonl. `made` has the path of each output, by its label.
+    """
     lines = [headline(summary), *outcome_lines(summary), *advice(summary)]
+    examples = _example_samples(samples)
+    if examples:
+        prompt = examples[0]["prompt"]
+        question = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+        lines.append(f"Prompt: {printable(question, MAX_SAMPLE_CHARACTERS)}")
+    for row in examples:
+        completion = printable(row["completion"], MAX_SAMPLE_CHARACTERS)
+        lines.append(f"  step {row['step']} ({printable(row['outcome'])}): {completion}")
+    return [*lines, *(f"{label}: {path}" for label, path in made.items())]
+
+
+def _worker_table(workers: Iterable[WorkerSummary]) -> Table:
+    """Build a table with each worker's engine, version, totals and state."""
+    table = Table("Worker", "Engine", "Version", "Groups", "Dropped", "Tokens", "State", box=None, pad_edge=False)
+    for worker in workers:
+        dropped = sum(worker.receipts.get(verdict, 0) for verdict in DROPS)
+        version = "" if worker.version is None else worker.version
+        state = "see above" if worker.problem else worker_state(worker)
+        cells = (worker.name, worker.engine, version, worker.groups, dropped, worker.tokens, state)
+        table.add_row(*(Text(printable(str(cell), MAX_CELL_CHARACTERS)) for cell in cells))
+    return table
+
+
+def _example_samples(samples: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Pick the first and last answers to the held-out prompt whose reward changed most, for better or worse.
+
+    A run with no evaluation gives one training sample from its last step.
+    """
     first: dict[int, dict[str, Any]] = {}
-    latest: dict[int, dict[str, Any]] = {}
+    last: dict[int, dict[str, Any]] = {}
     trained = None
     for row in samples:
         if row["held_out"]:
             first.setdefault(row["prompt_id"], row)
-            latest[row["prompt_id"]] = row
+            last[row["prompt_id"]] = row
         elif trained is None or row["step"] > trained["step"]:
             trained = row
-    if latest:
-        # The prompt whose answer changed most, for better or worse.
-        chosen = max(latest, key=lambda number: abs(latest[number]["reward"] - first[number]["reward"]))
-        shown = [first[chosen]] + ([latest[chosen]] if latest[chosen] is not first[chosen] else [])
-    else:
-        shown = [trained] if trained else []
-    if shown:
-        prompt = shown[0]["prompt"]
-        lines.append(f"Prompt: {printable(prompt if isinstance(prompt, str) else prompt[-1]['content'], 300)}")
-        lines += [
-            f"  step {row['step']} ({printable(row['outcome'])}): {printable(row['completion'], 300)}" for row in shown
-        ]
-    return [*lines, *(f"{name}: {path}" for name, path in made.items())]
+    if not last:
+        return [trained] if trained else []
+    chosen = max(last, key=lambda prompt_id: abs(last[prompt_id]["reward"] - first[prompt_id]["reward"]))
+    return [first[chosen]] if last[chosen] is first[chosen] else [first[chosen], last[chosen]]

@@ -1,4 +1,4 @@
-"""Writing to a terminal, where text from workers, files and models must stay text."""
+"""Writing to a terminal safely: text from workers, files and models is never taken for markup or escape codes."""
 
 import logging
 import os
@@ -11,8 +11,12 @@ from rich.console import Console
 from rich.text import Text
 
 
-class _Expendable:
-    """A stream whose reader may go away, as `tee` does on Ctrl-C. That must not cost a run its checkpoint."""
+class _TolerantStream:
+    """Wraps an output stream so that writing to it never raises.
+
+    Its reader may go away, as `tee` does on Ctrl-C, and that must not cost a run its checkpoint. rich's own
+    `on_broken_pipe` is not enough: a terminal that has closed gives EIO, which rich lets through.
+    """
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -21,17 +25,19 @@ class _Expendable:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
+        """Write `text`, with backslash escapes for any characters that the stream's encoding lacks."""
         encoding = self._stream.encoding
-        with self._forgiving():
+        with self._discard_on_error():
             self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         return len(text)
 
     def flush(self) -> None:
-        with self._forgiving():
+        with self._discard_on_error():
             self._stream.flush()
 
     @contextmanager
-    def _forgiving(self) -> Iterator[None]:
+    def _discard_on_error(self) -> Iterator[None]:
+        """Catch an OSError in the block, and send the stream to the null device from then on."""
         try:
             yield
         except OSError:
@@ -40,35 +46,39 @@ class _Expendable:
 
 
 def console(stderr: bool = False) -> Console:
-    file = cast(TextIO, _Expendable(sys.stderr if stderr else sys.stdout))
+    """Return a rich console on stdout or stderr that reads no markup, wraps no lines and survives a closed stream."""
+    file = cast(TextIO, _TolerantStream(sys.stderr if stderr else sys.stdout))
     return Console(file=file, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def printable(text: str, longest: int = 2000) -> str:
-    """One line, with control characters spelt out."""
-    shown = "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text[:longest])
+    """Return `text` as one safe line: control characters become escapes, and it is cut at `longest` characters."""
+    shown = "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text[:longest])
     return shown + ("..." if len(text) > longest else "")
 
 
 def wrapped(line: str, style: str = "") -> Text:
-    """A live display crops any other line at the terminal's edge."""
+    """Return `line` as rich text that wraps at the terminal's edge, where a live display would otherwise crop it."""
     return Text(line, style, no_wrap=False, overflow="fold")
 
 
 def duration(seconds: float) -> str:
+    """Format a length of time for people, such as "45s", "3m 05s" or "2h 10m"."""
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
-    return f"{hours}h {minutes:02d}m" if hours else f"{minutes}m {seconds:02d}s" if minutes else f"{seconds}s"
+    if hours:
+        return f"{hours}h {minutes:02d}m"
+    return f"{minutes}m {seconds:02d}s" if minutes else f"{seconds}s"
 
 
 class Notices(logging.Handler):
-    """Prints log messages as plain lines, above any live display on the same console."""
+    """A logging handler that prints each message as a plain line, above any live display on the same console."""
 
     def __init__(self, target: Console) -> None:
         super().__init__(logging.INFO)
         self._console = target
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._console.print(
-            printable(record.getMessage()), style="yellow" if record.levelno >= logging.WARNING else None
-        )
+        """Print the record's message, in yellow if it is a warning or worse."""
+        style = "yellow" if record.levelno >= logging.WARNING else None
+        self._console.print(printable(record.getMessage()), style=style)

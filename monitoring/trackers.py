@@ -1,10 +1,10 @@
-"""Each step's figures in TensorBoard and Weights & Biases."""
+"""Logging each step's metrics and each held-out score to TensorBoard and to Weights & Biases."""
 
 import logging
 import os
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,73 +15,92 @@ from russet.queues.summary import Score, StepMetrics
 
 log = logging.getLogger(__name__)
 
-Sink = Callable[[int, dict[str, float]], None]
+Writer = Callable[[int, dict[str, float]], None]
+"""A function that sends one step's scalars, by name, to a tracker."""
 
 
 def check_trackers(config: LogSection) -> None:
+    """Raise UserError if the recipe turns on a tracker whose library is not installed."""
     for name in ("tensorboard", "wandb"):
         if getattr(config, name) and not find_spec(name):
             raise UserError(f"log.{name} needs {name}. Install russet with its `{name}` extra.")
 
 
 class Trackers:
-    """One that fails is dropped with a warning: it is no reason to lose a run."""
+    """Sends a run's metrics to the experiment trackers that its recipe turns on.
+
+    It owns their sessions until `close`, and only the trainer's thread calls it. A tracker that fails is dropped with
+    a warning, so that it cannot end the run.
+    """
 
     def __init__(self, config: LogSection, run: str, folder: Path, settings: Mapping[str, Any], step: int) -> None:
-        self._stack, self._sinks = ExitStack(), dict[str, Sink]()
+        """Open the trackers. `settings` are the recipe's keys, and `step` is where the run starts or resumes."""
+        self._cleanup = ExitStack()
+        self._writers: dict[str, Writer] = {}
         if config.tensorboard:
-            self._guarded("TensorBoard", lambda: self._tensorboard(folder, step))
+            with self._dropped_on_error("TensorBoard"):
+                self._writers["TensorBoard"] = self._open_tensorboard(folder, step)
         if config.wandb:
-            self._guarded("Weights & Biases", lambda: self._wandb(config.wandb, run, folder, settings))
+            with self._dropped_on_error("Weights & Biases"):
+                self._writers["Weights & Biases"] = self._open_wandb(config.wandb, run, folder, settings)
 
     def record(self, event: StepMetrics | Score) -> None:
-        figures = {"eval/score": event.score} if isinstance(event, Score) else _figures(event)
-        for name, sink in list(self._sinks.items()):
-            self._guarded(name, lambda: sink(event.step, figures))  # noqa: B023 (it is called at once)
+        """Send a step's metrics, or a held-out score, to every tracker."""
+        scalars = {"eval/score": event.score} if isinstance(event, Score) else _scalars(event)
+        for name, write in list(self._writers.items()):
+            with self._dropped_on_error(name):
+                write(event.step, scalars)
 
     def close(self) -> None:
-        self._guarded("A tracker", self._stack.close)
+        """Flush and close every tracker."""
+        with self._dropped_on_error("A tracker"):
+            self._cleanup.close()
 
-    def _guarded(self, name: str, work: Callable[[], None]) -> None:
+    @contextmanager
+    def _dropped_on_error(self, name: str) -> Iterator[None]:
+        """Catch any error in the block, log a warning, and stop using the tracker of this name."""
         try:
-            work()
+            yield
         except Exception as error:
-            self._sinks.pop(name, None)
+            self._writers.pop(name, None)
             log.warning("%s failed, and the run goes on without it: %s.", name, brief(error))
 
-    def _tensorboard(self, folder: Path, step: int) -> None:
+    def _open_tensorboard(self, folder: Path, start_step: int) -> Writer:
+        """Start an event file that hides any earlier steps after `start_step`, and return a function to write to it."""
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.compat.proto.summary_pb2 import Summary
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         writer = EventFileWriter(os.fspath(folder / "tensorboard"), flush_secs=10)
-        self._stack.callback(writer.close)
-        # This hides the steps that a resume has rolled back.
-        writer.add_event(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
+        self._cleanup.callback(writer.close)
+        # This event hides the steps that a resume has rolled back. tensorboard.summary.Writer cannot write one.
+        writer.add_event(Event(step=start_step + 1, session_log=SessionLog(status=SessionLog.START)))
 
-        def sink(step: int, figures: dict[str, float]) -> None:
-            values = [Summary.Value(tag=name, simple_value=value) for name, value in figures.items()]
+        def write(step: int, scalars: dict[str, float]) -> None:
+            values = [Summary.Value(tag=name, simple_value=value) for name, value in scalars.items()]
             writer.add_event(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
 
-        self._sinks["TensorBoard"] = sink
+        return write
 
-    def _wandb(self, project: str, run: str, folder: Path, settings: Mapping[str, Any]) -> None:
+    def _open_wandb(self, project: str, run: str, folder: Path, settings: Mapping[str, Any]) -> Writer:
+        """Start or resume the Weights & Biases run with this run's id, and return a function that logs to it."""
         import wandb
 
+        # A webhook's URL or a command may hold a secret.
         public = {key: value for key, value in settings.items() if not key.startswith("notify.")}
         options = wandb.Settings(console="off")
         tracked = wandb.init(project=project, id=run, resume="allow", dir=folder, config=public, settings=options)
-        self._stack.callback(tracked.finish)
-        tracked.define_metric("*", step_metric="step")  # Its own count cannot go back, as a resume does.
-        self._sinks["Weights & Biases"] = lambda step, figures: tracked.log({"step": step, **figures})
+        self._cleanup.callback(tracked.finish)
+        tracked.define_metric("*", step_metric="step")  # wandb's own step cannot go back, and a resume needs to.
+        return lambda step, scalars: tracked.log({"step": step, **scalars})
 
 
-def _figures(metrics: StepMetrics) -> dict[str, float]:
-    figures: dict[str, float] = {}
+def _scalars(metrics: StepMetrics) -> dict[str, float]:
+    """Flatten a step's metrics into named scalars, such as "train/reward" and "seconds/backward"."""
+    scalars: dict[str, float] = {}
     for name, value in metrics.model_dump(exclude={"step", "prompt_ids"}, exclude_none=True).items():
-        figures |= (
-            {f"{name}/{key}": each for key, each in value.items()}
-            if isinstance(value, dict)
-            else {f"train/{name}": value}
-        )
-    return figures
+        if isinstance(value, dict):
+            scalars |= {f"{name}/{key}": number for key, number in value.items()}
+        else:
+            scalars[f"train/{name}"] = value
+    return scalars

@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 import pytest
 
 from benchmarks.monitoring import made_up_run
-from russet.monitoring.charts import BOTTOM, LEFT, MOST_POINTS, RIGHT, TOP, chart
+from russet.monitoring.charts import BOTTOM, LEFT, MAX_POINTS, RIGHT, TOP, lay_out_chart
 from russet.monitoring.report import render_report
 from russet.queues.summary import Summary
 
@@ -77,6 +77,6 @@ def test_a_run_with_no_step_or_no_folder_still_has_a_report():
 
 @pytest.mark.parametrize("values", [[0.0], [0.5] * 3, [-3, 1e-9, float("nan"), 4e9], [-1, -1], list(range(5000))])
 def test_a_line_has_few_points_and_stays_inside_its_frame(values):
-    (line,) = chart("t", "a", {"": list(enumerate(values))}).lines
-    assert 0 < len(line.points) <= MOST_POINTS
+    (line,) = lay_out_chart("t", "a", {"": list(enumerate(values))}).lines
+    assert 0 < len(line.points) <= MAX_POINTS
     assert all(LEFT <= x <= RIGHT and TOP <= y <= BOTTOM for x, y in line.points)
