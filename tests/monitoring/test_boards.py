@@ -1,3 +1,5 @@
+"""The Grafana boards, and pushing them to a server."""
+
 import json
 import os
 from http.server import BaseHTTPRequestHandler
@@ -27,7 +29,8 @@ def test_the_committed_files_are_what_the_command_writes(tmp_path):
 @pytest.mark.parametrize("board", BOARDS, ids=lambda board: board.name)
 def test_a_board_fits_grafanas_schema(board):
     schema = json.loads(public("grafana/dashboard.jsonschema.json").read_text())
-    jsonschema.validate(built := board_json(board), schema)
+    built = board_json(board)
+    jsonschema.validate(built, schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(built | {"panels": [{"titel": ""}]}, schema)
 
@@ -37,7 +40,9 @@ def test_a_board_has_a_run_selector_and_every_panel_a_unit_and_advice(board):
     built = board_json(board)
     assert [variable["name"] for variable in built["templating"]["list"]] == ["source", "run"]
     assert len({(panel["gridPos"]["x"], panel["gridPos"]["y"]) for panel in built["panels"]}) == len(board.panels)
+    assert built["panels"]
     for panel in built["panels"]:
+        assert panel["targets"]
         assert panel["fieldConfig"]["defaults"]["unit"]
         assert panel["description"].endswith(".")
         assert all('run="$run"' in target["expr"] or "redis" in target["expr"] for target in panel["targets"])
@@ -45,7 +50,7 @@ def test_a_board_has_a_run_selector_and_every_panel_a_unit_and_advice(board):
 
 @pytest.fixture
 def grafana():
-    """The uid routes of Grafana's documented HTTP API, under a path prefix. Yields its URL, objects and writes."""
+    """Serve the uid routes of Grafana's HTTP API under a path prefix, and yield the URL, objects and writes."""
     objects, writes = {}, []
     homes = {"/folders": "/folders/", "/datasources": "/datasources/uid/", "/dashboards/db": "/dashboards/uid/"}
 

@@ -52,7 +52,9 @@ def test_the_compose_project_is_valid_pinned_on_loopback_and_has_no_default_pass
         "worker": ["workers"],
     }
     assert {name for name, each in services.items() if "healthcheck" not in each} == {"bucket", "worker"}
+    ports = [port for service in services.values() for port in service.get("ports", ())]
+    assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
+    volumes = [volume for service in services.values() for volume in service.get("volumes", ())]
+    assert {Path(volume["source"]).exists() for volume in volumes if volume["type"] == "bind"} == {True}
     for service in services.values():
         assert "build" in service or re.search(r":v?\d+\.\d+", service["image"])
-        assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", ()))
-        assert all(Path(each["source"]).exists() for each in service.get("volumes", ()) if each["type"] == "bind")

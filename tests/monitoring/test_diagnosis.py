@@ -1,3 +1,5 @@
+"""Each finding is raised by its evidence, and names a cure."""
+
 import pytest
 
 from russet.monitoring.diagnosis import KINDS, diagnose
@@ -13,6 +15,7 @@ WORKERS = [WorkerSummary(id=name, name=name, present=True, groups=1) for name in
 
 
 def summary(workers=WORKERS, **recent):
+    """Return a healthy run's summary, with any of its recent statistics replaced."""
     counts = PromptCounts(enqueued=9, waiting=8, trained=1)
     return Summary(
         run="r", activity="waiting for groups", prompts=counts, workers=workers, recent=Recent(**HEALTHY | recent)
@@ -50,20 +53,20 @@ def test_a_healthy_run_or_thin_evidence_has_no_finding(calm):
 
 
 def test_the_evidence_follows_what_happened_lately():
-    lately = RecentStats({"training": 5.0})
+    stats = RecentStats({"training": 5.0})
     for _ in range(500):
-        lately.accepted(group([sample(), sample()]))
+        stats.accepted(group([sample(), sample()]))
     for _ in range(60):
-        lately.accepted(group([sample(reward=1.0, stop="length"), sample(stop="length")]))
-    lately.dropped(Verdict.STALE)
+        stats.accepted(group([sample(reward=1.0, stop="length"), sample(stop="length")]))
+    stats.dropped(Verdict.STALE)
     for now, activity, has_prompts in [
         (0, "starting", True),
         (1000, "training", True),
         (3000, "waiting for groups", True),
     ]:
-        lately.passed(now, activity, has_prompts, 0.25)
-    lately.passed(9000, "waiting for groups", False, 1.0)
-    recent = lately.summary()
+        stats.passed(now, activity, has_prompts, 0.25)
+    stats.passed(9000, "waiting for groups", False, 1.0)
+    recent = stats.summary()
     assert (recent.groups, recent.flat, recent.dropped) == (63, 3, {"stale": 1})
     assert (recent.cut_off, recent.trainer_waiting, recent.workers_idle) == pytest.approx((30 / 63, 1, 0.25), abs=0.01)
-    assert [lately.seconds[phase] for phase in ("training", "waiting", "idle")] == [1005, 2000, 6000]
+    assert [stats.seconds[phase] for phase in ("training", "waiting", "idle")] == [1005, 2000, 6000]

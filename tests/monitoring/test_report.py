@@ -1,3 +1,5 @@
+"""The HTML report and its charts."""
+
 import html
 import os
 import shutil
@@ -15,6 +17,8 @@ HOSTILE = ["<script>alert(1)</script>", "[/bold]", 'a"b\\', '</pre><img src=x on
 
 
 class Page(HTMLParser):
+    """The tags, attributes and text of an HTML page."""
+
     def __init__(self, source):
         super().__init__()
         self.tags, self.attributes, self.text = set(), set(), ""
@@ -30,6 +34,7 @@ class Page(HTMLParser):
 
 @pytest.fixture
 def hostile():
+    """Return a report in which every text from a worker or a model looks like markup."""
     summary, metrics, samples = made_up_run(workers=4, steps=20)
     for worker, text in zip(summary.workers, HOSTILE, strict=True):
         worker.name = worker.engine = worker.problem = text

@@ -52,6 +52,7 @@ def test_every_panel_and_alert_has_data_and_the_totals_are_those_of_status(run, 
         def empty(candidates):
             return [expression for expression in candidates if not value(expression)]
 
+        assert len(expressions) > len(panels) > 0
         assert empty(expressions) == []
         misspelt = [expression.replace("russet_", "russet_x", 1) for expression in expressions]
         assert empty(misspelt) == misspelt

@@ -1,3 +1,5 @@
+"""What the terminal shows during a run and at its end."""
+
 import io
 
 from rich.console import Console

@@ -1,3 +1,5 @@
+"""Routes through the version chain, and when anchors are added and pruned."""
+
 from russet.weights.chain import StoredObject, anchor_due, from_listing, obsolete, route
 
 
@@ -35,11 +37,11 @@ def test_an_anchor_is_due_by_count_or_by_weight():
 
 
 def test_pruning_leaves_a_route_to_every_version_that_it_keeps():
-    kept = [link for link in CHAIN if link not in obsolete(CHAIN, keep_anchors=1)]
-    assert {link.version for link in kept} == {5, 6}
-    assert all(route(kept, None, link.version) for link in kept)
+    kept = [stored for stored in CHAIN if stored not in obsolete(CHAIN, keep_anchors=1)]
+    assert {stored.version for stored in kept} == {5, 6}
+    assert all(route(kept, None, stored.version) for stored in kept)
     assert obsolete(CHAIN, keep_anchors=2) == []
 
 
 def test_a_listing_gives_the_chain_back():
-    assert set(from_listing({link.key: link.bytes for link in CHAIN} | {"weights/notes.txt": 1})) == set(CHAIN)
+    assert set(from_listing({stored.key: stored.bytes for stored in CHAIN} | {"weights/notes.txt": 1})) == set(CHAIN)

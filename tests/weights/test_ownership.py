@@ -1,3 +1,5 @@
+"""Only one trainer at a time can change a run's store."""
+
 import io
 
 import pytest
@@ -20,7 +22,9 @@ def test_a_live_trainer_keeps_another_out_and_one_that_has_ended_does_not(tmp_pa
 
 
 def test_a_trainer_that_wakes_after_a_takeover_changes_nothing(tmp_path):
-    sleeper, successor, lost = ClaimedStore(FolderStore(tmp_path), "z"), ClaimedStore(FolderStore(tmp_path), "a"), []
+    sleeper = ClaimedStore(FolderStore(tmp_path), "z")
+    successor = ClaimedStore(FolderStore(tmp_path), "a")
+    lost = []
     sleeper.claim(1, 0.3, lambda: lost.append(True))
     sleeper._stop_renewing.set()
     successor.claim(successor.wait_until_free() + 1, 30, pytest.fail)

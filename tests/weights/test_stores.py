@@ -1,3 +1,5 @@
+"""The folder, S3 and R2 stores, against real servers."""
+
 import io
 
 import numpy as np
@@ -38,10 +40,11 @@ def test_objects_are_stored_listed_fetched_by_url_and_deleted(store, tmp_path):
 
 
 def test_an_anchor_reaches_a_server_as_strict_as_r2_before_the_head_moves(s3_server, run_id, tmp_path):
-    bits, events, links = np.random.default_rng(0).integers(0, 1 << 16, 21 << 19, dtype=np.uint16), [], []
+    bits = np.random.default_rng(0).integers(0, 1 << 16, 21 << 19, dtype=np.uint16)  # 21 MiB: two parts.
+    events, objects = [], []
 
     def announce(version, retained):
-        links.extend(retained)
+        objects.extend(retained)
         events.append("head")
 
     with serving(strict_front(s3_server["AWS_ENDPOINT_URL"], events)) as endpoint:
@@ -50,9 +53,9 @@ def test_an_anchor_reaches_a_server_as_strict_as_r2_before_the_head_moves(s3_ser
         store = open_store(default_location(environ), run_id, environ)
         publisher = Publisher(store, WeightsSection(), tmp_path, 0, announce, events.append)
         publisher.publish(lambda: [("w", bits)])
-        until(lambda: links or len(events) > 3)
+        until(lambda: objects or len(events) > 3)
         assert publisher.close()
-        download(store.url(links[0].key), tmp_path / "anchor")
+        download(store.url(objects[0].key), tmp_path / "anchor")
     assert events == ["throttled", "throttled", "completed", "head"]
     assert (open_anchor(tmp_path / "anchor")["w"] == bits).all()
 

@@ -1,3 +1,5 @@
+"""Sharing items among threads."""
+
 import itertools
 
 import pytest
