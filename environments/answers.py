@@ -8,31 +8,36 @@ _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 
 
-def golds(prompt: Prompt) -> list[str]:
+def gold_answers(prompt: Prompt) -> list[str]:
+    """Return a row's accepted answers as a list, whether it has one or several."""
     answer = prompt["answer"]
     return [answer] if isinstance(answer, str) else list(answer)
 
 
-def sole_gold(prompt: Prompt) -> str:
-    if len(found := golds(prompt)) != 1:
-        raise BadPrompt(f"the row has {len(found)} answers, and this task takes one. Keep one")
-    return found[0]
+def only_gold_answer(prompt: Prompt) -> str:
+    """Return a row's one accepted answer. Raise BadPrompt if it has none or several."""
+    answers = gold_answers(prompt)
+    if len(answers) != 1:
+        raise BadPrompt(f"the row has {len(answers)} answers, and this task takes one. Keep one")
+    return answers[0]
 
 
-def last_span(text: str, tag: str = "answer") -> str | None:
-    """The inside of the last complete <tag>...</tag>."""
+def last_tag_content(text: str, tag: str = "answer") -> str | None:
+    """Return the text inside the last complete <tag>...</tag>, or None if there is no such pair."""
     before, closed, _ = text.rpartition(f"</{tag}>")
     _, opened, inside = before.rpartition(f"<{tag}>")
     return inside.partition(f"</{tag}>")[0] if closed and opened else None
 
 
 def last_boxed(text: str) -> str | None:
-    """The inside of the last \\boxed{...}. Empty if its braces never close."""
-    if not (boxes := list(_BOX.finditer(text))):
+    """Return the text inside the last \\boxed{...}: None if there is no box, and empty if its braces never close."""
+    boxes = list(_BOX.finditer(text))
+    if not boxes:
         return None
-    start, depth = boxes[-1].end(), 0
+    start = boxes[-1].end()
     if not text.startswith("{", start):
         return text[start:].partition("$")[0].strip()  # As in $\boxed 9$.
+    depth = 0
     for brace in _BRACE.finditer(text, start):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if depth == 0:

@@ -1,4 +1,6 @@
-from typing import Literal
+"""The recipe's `env` section, and which of its keys decide rewards."""
+
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -43,5 +45,19 @@ class EnvSection(Section):
 
 
 GRADING_KEYS = {"max_turns", "shaping", "passages", *(key for key in EnvSection.model_fields if "reward" in key)}
-"""Those that change what a sample sees or earns."""
-PATIENT_TIMEOUT = 300.0
+"""The keys that change what a sample sees or earns."""
+DEFAULT_CALL_TIMEOUT = 300.0
+"""Seconds for one call to a user's code or to a task server, where `env.timeout` is unset."""
+
+# The grading keys of release 0.1.0. This list never changes.
+_FIRST_GRADING_KEYS = """max_turns shaping passages
+    reward_right reward_wrong reward_blank reward_wrong_tool reward_no_call"""
+
+
+def grading_settings(config: EnvSection) -> dict[str, Any]:
+    """Return the grading keys and their values, for `TaskInfo.settings`.
+
+    A key newer than 0.1.0 is left out while it is at its default, since a 0.1.0 peer compares the whole dict.
+    """
+    changed = config.model_dump(exclude_defaults=True)
+    return config.model_dump(include=GRADING_KEYS & {*_FIRST_GRADING_KEYS.split(), *changed})

@@ -1,23 +1,26 @@
-"""What an environment is. It keeps no state between calls, so any machine can take or check any turn."""
+"""The Environment interface, the values that pass through it, and the checks on what a grader returns.
+
+An environment keeps no state between calls, so any machine can play or verify any turn.
+"""
 
 import math
 import reprlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 
 from russet.errors import UserError
 
 Prompt = dict[str, Any]
-"""`prompt` (text, or a list of chat messages), `answer`, and any other columns of its row."""
+"""One row of data: `prompt` (text, or a list of chat messages), `answer`, and any other columns."""
 Chat = list[dict[str, str]]
 
 
 @dataclass(frozen=True)
 class Grade:
-    """Ends a sample. `outcome` is a short label that runs and evaluations count."""
+    """The reward that ends an episode. `outcome` is a short label that runs and evaluations count."""
 
     reward: float
     outcome: str = "graded"
@@ -33,43 +36,66 @@ class Observation:
 
 @dataclass(frozen=True)
 class Episode:
-    """One sample so far."""
+    """One sample's turns so far, as an environment sees them."""
 
     turns: list[str]
-    """What the model wrote, and nothing that it was told."""
+    """The text of each of the model's turns, without the environment's replies."""
     last: bool = True
-    """There is no room for another turn."""
+    """Whether the latest turn must be the final one, since no turns or tokens are left."""
     tokens: list[int] = field(default_factory=list)
-    """Of the latest turn."""
+    """The token ids of the latest turn."""
 
 
-class Tool(BaseModel):
-    """A function of one string."""
+class _Extensible(BaseModel):
+    """A model that peers of different releases compare and hash, and that may still gain fields.
+
+    Its dumps leave out each field that is newer than release 0.1.0 and at its default, so they stay as 0.1.0 wrote
+    them. A new field needs only a default that keeps 0.1.0's behaviour.
+    """
+
+    _first_fields: ClassVar[tuple[str, ...]]
+    """The fields that 0.1.0 has. The list never changes."""
+
+    @model_serializer(mode="wrap")
+    def _leave_out_unused_fields(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields: dict[str, Any] = dump(self)
+        for name, info in type(self).model_fields.items():
+            if name not in self._first_fields and getattr(self, name) == info.get_default(call_default_factory=True):
+                fields.pop(name, None)
+        return fields
+
+
+class Tool(_Extensible):
+    """A tool that the model may call. It takes one string, whose name is `argument`."""
+
+    _first_fields = ("name", "description", "argument")
 
     name: str
     description: str
     argument: str
 
     def definition(self) -> dict[str, Any]:
-        """As chat templates and OpenAI's API take it."""
+        """Return the tool's JSON schema, in the form that chat templates and OpenAI's API take."""
         parameters = {"type": "object", "properties": {self.argument: {"type": "string"}}, "required": [self.argument]}
         function = {"name": self.name, "description": self.description, "parameters": parameters}
         return {"type": "function", "function": function}
 
 
-class TaskInfo(BaseModel):
-    """What a run and its workers must agree on."""
+class TaskInfo(_Extensible):
+    """Describes a task: everything about an environment on which a run and its workers must agree."""
 
     model_config = ConfigDict(frozen=True)
+    _first_fields = ("name", "version", "settings", "tools", "max_turns", "verbatim", "index")
 
     name: str = ""
     version: str = "1"
     """Changes whenever the same completion would get another reward."""
     settings: dict[str, Any] = Field(default_factory=dict)
+    """The values of the recipe's keys that change what a sample sees or earns."""
     tools: list[Tool] = Field(default_factory=list)
     max_turns: int = 1
     verbatim: bool = False
-    """It takes a row's columns as the file has them, and needs no answer."""
+    """Whether the environment takes a row's columns as the file has them, and so needs no answer."""
     index: str | None = None
     """The digest of the index that it searches."""
 
@@ -87,64 +113,82 @@ class Unavailable(UserError):
 
 
 class Environment:
+    """A task, in terms of text: how a row is put to the model, and how the model's turns are answered and graded.
+
+    A one-turn task overrides `grade`, and a multi-turn one overrides `step`. Several threads may call it at once.
+    """
+
     info = TaskInfo()
 
     def check(self, prompt: Prompt) -> None:
         """Raise BadPrompt unless the row's answer can be graded against. It is quick, and uses no network."""
 
     def chat(self, prompt: Prompt) -> Chat:
+        """Return the messages that the model sees before its first turn."""
         return as_chat(prompt)
 
     def grade(self, prompt: Prompt, completion: str) -> Grade:
-        """For tasks of one turn."""
+        """Return the grade of one completion. Only one-turn tasks implement this."""
         raise NotImplementedError
 
     def step(self, prompt: Prompt, episodes: Sequence[Episode]) -> Sequence[object]:
-        """For each of a prompt's episodes, a grade or an observation. A task of one turn gets the whole group."""
+        """Return, for each of a prompt's episodes, a Grade or a bare reward to end it, or an Observation to go on.
+
+        A one-turn task gets the whole group in one call.
+        """
         return [self.grade(prompt, episode.turns[-1]) for episode in episodes]
 
     def close(self) -> None:
-        """End any processes that it started."""
+        """Stop any processes that the environment started."""
 
 
 @runtime_checkable
 class Generates(Protocol):
-    """An environment that needs no prompt file."""
+    """An environment that makes its own prompts, and so needs no prompt file."""
 
-    def generate(self, held_out: bool, seed: int) -> Iterator[Prompt]: ...
+    def generate(self, held_out: bool, seed: int) -> Iterator[Prompt]:
+        """Yield the training prompts for a seed, or with `held_out` the evaluation prompts."""
 
 
 def as_chat(prompt: Prompt, instruction: str = "") -> Chat:
-    """Text gets the instruction after it. A chat row is sent as its author wrote it."""
-    if not isinstance(content := prompt["prompt"], str):
+    """Return a row's prompt as chat messages.
+
+    Text becomes one user message, with `instruction` after it. A row that is already a chat gets no instruction.
+    """
+    content = prompt["prompt"]
+    if not isinstance(content, str):
         return list(content)
     return [{"role": "user", "content": f"{content}\n\n{instruction}" if instruction else content}]
 
 
-def finite(reward: Any) -> float:
-    """Anything but a finite number raises BadReward: it must never pass for a zero."""
+def finite_reward(reward: Any) -> float:
+    """Return a grader's result as a float, or raise BadReward unless it is a finite number. It never becomes a 0."""
     try:
-        if not isinstance(reward, str | bytes) and math.isfinite(value := float(reward)):
-            return value
+        if not isinstance(reward, str | bytes) and math.isfinite(float(reward)):
+            return float(reward)
     except (TypeError, ValueError, OverflowError):
         pass
     raise BadReward(f"the grader returned {reprlib.repr(reward)}, which is not a finite number")
 
 
 def checked_step(environment: Environment, prompt: Prompt, episodes: Sequence[Episode]) -> list[Grade | Observation]:
-    """An episode that can have no more turns always gets a grade."""
+    """Call `environment.step`, and return each result as a Grade with a finite reward or as an Observation.
+
+    An episode that can have no more turns always gets a Grade: 0, as `unfinished`, if the environment replied instead.
+    """
     results: list[Grade | Observation] = []
     for episode, result in zip(episodes, environment.step(prompt, episodes), strict=True):
         if isinstance(result, Observation):
             results.append(Grade(0.0, "unfinished") if episode.last else Observation(str(result.text), result.role))
         elif isinstance(result, Grade):
-            results.append(Grade(finite(result.reward), str(result.outcome)[:40]))
+            results.append(Grade(finite_reward(result.reward), str(result.outcome)[:40]))
         else:
-            results.append(Grade(finite(result)))
+            results.append(Grade(finite_reward(result)))
     return results
 
 
 def checked_grade(environment: Environment, prompt: Prompt, completion: str) -> Grade:
+    """Grade one completion as a finished one-turn episode. Raise BadReward unless the reward is a finite number."""
     (grade,) = checked_step(environment, prompt, [Episode([completion])])
     assert isinstance(grade, Grade)
     return grade

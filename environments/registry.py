@@ -1,4 +1,4 @@
-"""Finds an environment by the name that a recipe gives it."""
+"""Building an environment from the name that a recipe gives it."""
 
 import difflib
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from russet.environments.builtin.quickstart import Quickstart
 from russet.environments.builtin.search import Search
 from russet.environments.config import EnvSection
 from russet.environments.hosting.client import RemoteEnvironment
-from russet.environments.hosting.custom import Custom, named, target_of
+from russet.environments.hosting.custom import CustomEnvironment, fill_task_info, import_target
 from russet.environments.protocol import Environment, TaskInfo
 from russet.environments.retrieval.index import Retriever
 from russet.errors import UserError
@@ -23,29 +23,34 @@ BUILT_IN: dict[str, Callable[[EnvSection, Retriever | None], Environment]] = {
 
 
 def runs_user_code(config: EnvSection) -> bool:
-    """Whether loading it imports something other than russet."""
+    """Return whether loading this environment would run code from outside russet on this machine."""
     return not config.url and config.name not in BUILT_IN
 
 
 def needs_retriever(config: EnvSection) -> bool:
+    """Return whether `load_environment` must be given a retriever before this environment can search."""
     return not config.url and config.name == "search"
 
 
 def row_checker(config: EnvSection, info: TaskInfo) -> Environment:
-    """Enough of a run's environment to check rows for it. It runs nobody's code, and asks no server."""
+    """Return a stand-in for a run's environment that can only check rows. It runs no user code and calls no server."""
     environment = BUILT_IN[config.name](config, None) if config.name in BUILT_IN else Environment()
     environment.info = info
     return environment
 
 
 def load_environment(config: EnvSection, key: str | None = None, retriever: Retriever | None = None) -> Environment:
-    """`key` is the task server's. The caller closes the environment."""
+    """Build the environment that `config` names: one on a task server, a built-in one, or a user's own.
+
+    `key` is the task server's API key. The caller closes the environment.
+    """
     if config.url:
         return RemoteEnvironment(config, key)
     if config.name in BUILT_IN:
-        return named(BUILT_IN[config.name](config, retriever), config)
-    if target_of(config.name):
-        return Custom(config)
-    near = difflib.get_close_matches(config.name, BUILT_IN, n=1)
-    cure = f"Did you mean {near[0]}?" if near else f"Use {', '.join(BUILT_IN)}, module:object, or install its package."
+        return fill_task_info(BUILT_IN[config.name](config, retriever), config)
+    if import_target(config.name):
+        return CustomEnvironment(config)
+    similar = difflib.get_close_matches(config.name, BUILT_IN, n=1)
+    choices = f"Use {', '.join(BUILT_IN)}, module:object, or install its package."
+    cure = f"Did you mean {similar[0]}?" if similar else choices
     raise UserError(f"There is no environment named {config.name!r}. {cure}")

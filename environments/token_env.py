@@ -1,34 +1,38 @@
-"""An environment in terms of token ids. Workers play by it and the trainer checks by it, so the two cannot differ."""
+"""An environment in terms of token ids. Workers sample with it and the trainer verifies with it, so the two agree."""
 
 import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from russet.environments.chat import Tokenizer, as_message, with_tags
+from russet.environments.chat import Tokenizer, observation_message, with_tag_instructions
 from russet.environments.protocol import BadPrompt, Environment, Episode, Grade, Observation, Prompt, checked_step
 
-TAG_TOKENS = 24
-"""More than any closing tag takes."""
+MAX_TAG_TOKENS = 24
+"""How many of a turn's last tokens are searched for a closing tag. No tag takes more."""
 
 
 @dataclass(frozen=True)
 class Transcript:
-    """All that follows the prompt, up to the end of one of the model's turns."""
+    """The tokens that follow the prompt, up to the end of one of the model's turns."""
 
     tokens: Sequence[int]
     mask: Sequence[bool]
-    """True for the model's own."""
+    """True for a token that the model sampled, and False for one that the environment added."""
 
 
 @dataclass(frozen=True)
 class Result:
+    """How an episode ended: its grade, and whether the model stopped by itself or ran out of tokens."""
+
     grade: Grade
     stop: Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
 class TokenLimits:
+    """A model's vocabulary size, context length and stop tokens, and the run's limit on a prompt's length."""
+
     vocabulary: int
     context: int
     stop_ids: Collection[int]
@@ -40,20 +44,34 @@ class ForgedTranscript(ValueError):
 
 
 class TokenEnv:
+    """Wraps a text environment and a tokenizer, so that callers deal only in token ids.
+
+    It owns neither, and keeps no state between calls, so several threads may share it. With `tags`, tools are offered
+    as plain tags even to a model whose chat template has a tool format of its own.
+    """
+
     def __init__(self, environment: Environment, tokenizer: Tokenizer, bounds: TokenLimits, tags: bool = False) -> None:
-        """`tags` offers tools as plain tags even to a model that has a format of its own."""
-        self._environment, self._tokenizer, self.bounds = environment, tokenizer, bounds
         info = environment.info
+        self.bounds = bounds
         self.multi_turn = info.max_turns > 1
-        self._native = bool(info.tools) and not tags and tokenizer.knows_tools
+        self._environment = environment
+        self._tokenizer = tokenizer
+        self._native_tools = bool(info.tools) and not tags and tokenizer.supports_tools
         # A model with a format of its own ends its turn after a call. Any other would go on to invent the reply.
-        self._closers = [f"</{tool.name}>" for tool in info.tools] if self.multi_turn and not self._native else []
+        stops_at_tags = self.multi_turn and not self._native_tools
+        self._closing_tags = [f"</{tool.name}>" for tool in info.tools] if stops_at_tags else []
 
     def prompt_tokens(self, prompt: Prompt) -> list[int]:
-        chat, tools, bounds = self._environment.chat(prompt), self._environment.info.tools, self.bounds
+        """Return the token ids that the model sees before its first turn. Raise BadPrompt if they break a limit."""
+        chat = self._environment.chat(prompt)
         if not chat:
             raise BadPrompt("the environment gave it no messages")
-        tokens = self._tokenizer.encode(chat, tools) if self._native else self._tokenizer.encode(with_tags(chat, tools))
+        tools = self._environment.info.tools
+        if self._native_tools:
+            tokens = self._tokenizer.encode(chat, tools)
+        else:
+            tokens = self._tokenizer.encode(with_tag_instructions(chat, tools))
+        bounds = self.bounds
         if not 0 < len(tokens) < bounds.context:
             raise BadPrompt(f"the prompt has {len(tokens)} tokens, and the model's context holds {bounds.context}")
         if bounds.max_prompt_tokens and len(tokens) > bounds.max_prompt_tokens:
@@ -63,71 +81,92 @@ class TokenEnv:
         return tokens
 
     def ends_turn(self, tokens: Sequence[int], start: int) -> bool:
-        """Whether the last token ends the turn that began at `start`."""
+        """Return whether the turn that began at index `start` has just ended, by a stop token or a closing tag."""
         if tokens[-1] in self.bounds.stop_ids:
             return True
-        tail = self._tokenizer.decode(tokens[max(start, len(tokens) - TAG_TOKENS) :]) if self._closers else ""
-        return any(closer in tail for closer in self._closers)
+        if not self._closing_tags:
+            return False
+        tail = self._tokenizer.decode(tokens[max(start, len(tokens) - MAX_TAG_TOKENS) :])
+        return any(tag in tail for tag in self._closing_tags)
 
     def step(self, prompt: Prompt, transcripts: Sequence[Transcript], limit: int) -> list[Result | list[int]]:
-        """For each, how it ends, or else the tokens that come before the model's next turn."""
-        episodes = [self._episode(each, limit) for each in transcripts]
-        rulings: list[Result | list[int]] = []
-        for each, episode, said in zip(
-            transcripts, episodes, checked_step(self._environment, prompt, episodes), strict=True
-        ):
-            stopped = self.ends_turn(each.tokens, _turns(each.mask)[-1].start)
-            if isinstance(said, Observation):
-                stop = each.tokens[-1] if each.tokens[-1] in self.bounds.stop_ids else None
-                bridge = self._tokenizer.bridge(as_message(said, self._native), stop)
-                if not bridge or max(bridge) >= self.bounds.vocabulary:
-                    raise BadPrompt("the environment's reply is empty, or has a token that the model lacks")
-                if len(each.tokens) + len(bridge) < limit:
-                    rulings.append(bridge)
+        """Give each transcript's latest turn to the environment, and return what follows it.
+
+        That is a Result if the episode is over, or else the tokens to append before the model's next turn. `limit` is
+        the most tokens that a transcript may have.
+        """
+        episodes = [self._to_episode(transcript, limit) for transcript in transcripts]
+        responses = checked_step(self._environment, prompt, episodes)
+        outcomes: list[Result | list[int]] = []
+        for transcript, episode, response in zip(transcripts, episodes, responses, strict=True):
+            stopped = self.ends_turn(transcript.tokens, _turn_slices(transcript.mask)[-1].start)
+            if isinstance(response, Observation):
+                reply = self._encode_observation(response, transcript.tokens[-1])
+                if len(transcript.tokens) + len(reply) < limit:
+                    outcomes.append(reply)
                     continue
                 # A reply that does not fit is never cut: the sample ends, and is graded as it stands.
-                (said,) = checked_step(self._environment, prompt, [Episode(episode.turns, True, episode.tokens)])
+                (response,) = checked_step(self._environment, prompt, [Episode(episode.turns, True, episode.tokens)])
                 stopped = False
-            assert isinstance(said, Grade)
-            rulings.append(Result(said, "stop" if stopped else "length"))
-        return rulings
+            assert isinstance(response, Grade)
+            outcomes.append(Result(response, "stop" if stopped else "length"))
+        return outcomes
 
     def replay(self, prompt: Prompt, transcripts: Sequence[Transcript], limit: int) -> list[Grade]:
-        """Grade finished samples again, turn by turn. Raises Forged."""
-        for each in transcripts:
-            if not (each.mask[0] and each.mask[-1]):
+        """Play finished transcripts through the environment again, turn by turn, and return their grades.
+
+        Raises ForgedTranscript if one's masked tokens are not exactly the environment's replies.
+        """
+        for transcript in transcripts:
+            tokens, mask = transcript.tokens, transcript.mask
+            if not (mask[0] and mask[-1]):
                 raise ForgedTranscript("it masks the model's own tokens")
-            for turn, following in itertools.pairwise(_turns(each.mask)):
-                (ruling,) = self.step(prompt, [Transcript(each.tokens[: turn.stop], each.mask[: turn.stop])], limit)
-                if ruling != list(each.tokens[turn.stop : following.start]):
+            for turn, next_turn in itertools.pairwise(_turn_slices(mask)):
+                (reply,) = self.step(prompt, [Transcript(tokens[: turn.stop], mask[: turn.stop])], limit)
+                if reply != list(tokens[turn.stop : next_turn.start]):
                     raise ForgedTranscript("its masked tokens are not the environment's reply")
-        batches = [[each] for each in transcripts] if self.multi_turn else [transcripts]
-        rulings = [ruling for batch in batches for ruling in self.step(prompt, batch, limit)]
-        if len(grades := [ruling.grade for ruling in rulings if isinstance(ruling, Result)]) < len(rulings):
+        # These are the batches in which a worker grades, which matters to a reward that compares a group's samples.
+        batches = [[transcript] for transcript in transcripts] if self.multi_turn else [transcripts]
+        outcomes = [outcome for batch in batches for outcome in self.step(prompt, batch, limit)]
+        grades = [outcome.grade for outcome in outcomes if isinstance(outcome, Result)]
+        if len(grades) < len(outcomes):
             raise ForgedTranscript("it ends where the environment replies")
         return grades
 
     def pieces(self, transcript: Transcript) -> list[dict[str, str]]:
-        """The text of each turn, and of what came between."""
-        runs = itertools.groupby(zip(transcript.tokens, transcript.mask, strict=True), lambda pair: pair[1])
+        """Decode a transcript into messages, with role `assistant` for the model's turns and `environment` between."""
+        spans = itertools.groupby(zip(transcript.tokens, transcript.mask, strict=True), lambda pair: pair[1])
         return [
-            {"role": "assistant" if own else "environment", "content": self._text([token for token, _ in run])}
-            for own, run in runs
+            {"role": "assistant" if sampled else "environment", "content": self._decode([token for token, _ in span])}
+            for sampled, span in spans
         ]
 
-    def _episode(self, transcript: Transcript, limit: int) -> Episode:
-        turns = [list(transcript.tokens[turn]) for turn in _turns(transcript.mask)]
-        last = len(turns) >= self._environment.info.max_turns or len(transcript.tokens) >= limit
-        return Episode([self._text(turn) for turn in turns], last, turns[-1])
+    def _encode_observation(self, observation: Observation, last_token: int) -> list[int]:
+        """Return the tokens that carry the environment's reply, after a turn that ended with `last_token`."""
+        stop = last_token if last_token in self.bounds.stop_ids else None
+        tokens = self._tokenizer.encode_between_turns(observation_message(observation, self._native_tools), stop)
+        if not tokens or max(tokens) >= self.bounds.vocabulary:
+            raise BadPrompt("the environment's reply is empty, or has a token that the model lacks")
+        return tokens
 
-    def _text(self, tokens: list[int]) -> str:
+    def _to_episode(self, transcript: Transcript, limit: int) -> Episode:
+        """Decode the model's turns into an Episode, marked as last if it has no turns or tokens left."""
+        turns = [list(transcript.tokens[turn]) for turn in _turn_slices(transcript.mask)]
+        last = len(turns) >= self._environment.info.max_turns or len(transcript.tokens) >= limit
+        return Episode([self._decode(turn) for turn in turns], last, turns[-1])
+
+    def _decode(self, tokens: list[int]) -> str:
+        """Return the text of some tokens, without a final stop token."""
         return self._tokenizer.decode(tokens[:-1] if tokens[-1] in self.bounds.stop_ids else tokens)
 
 
-def _turns(mask: Sequence[bool]) -> list[slice]:
-    turns, start = [], 0
-    for own, run in itertools.groupby(mask):
-        stop = start + len(list(run))
-        turns += [slice(start, stop)] if own else []
+def _turn_slices(mask: Sequence[bool]) -> list[slice]:
+    """Return the position of each of the model's turns, which is an unbroken span of True in the mask."""
+    turns = []
+    start = 0
+    for sampled, span in itertools.groupby(mask):
+        stop = start + len(list(span))
+        if sampled:
+            turns.append(slice(start, stop))
         start = stop
     return turns

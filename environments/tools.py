@@ -8,84 +8,108 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from russet.environments.answers import last_span
+from russet.environments.answers import last_tag_content
 
-QWEN, LFM2 = ("<tool_call>", "</tool_call>"), ("<|tool_call_start|>", "<|tool_call_end|>")
-LONGEST_CALL = 20_000
+# The markers that open and close a call, in each family of models.
+QWEN_CALL = ("<tool_call>", "</tool_call>")
+LFM2_CALL = ("<|tool_call_start|>", "<|tool_call_end|>")
+MAX_CALL_LENGTH = 20_000
 _UNNAMED = ""
+"""The key of an argument that was given by position, or as the content of a plain tag."""
 _ESCAPE = re.compile(
     r"\\(?:u[0-9a-fA-F]{4}|[bfrt](?![a-z])|n(?!(?:eq?|u|ot|otin|abla|eg|mid|[lg]eq)(?![a-z]))|[\\\"'/])|(\\)"
 )
-"""Its group matches a backslash that must be LaTeX's, though JSON would read that of \\frac as a form feed."""
+"""Matches a backslash escape. Group 1 is set if it must be LaTeX's, such as \\frac, whose \\f is also JSON's."""
 _FUNCTION = re.compile(r"\s*<function=([^<>]*)>")
 _PARAMETER = re.compile(r"<parameter=([^<>]*)>")
-_parsing = threading.Lock()  # Python's parser keeps its depth count in shared state.
+_ast_lock = threading.Lock()  # Python's parser keeps its depth count in shared state.
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
+    """A tool call that the model wrote."""
+
     name: str | None
-    """None if the call cannot be read."""
+    """The tool's name, or None if the call is malformed."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
 
-    def text(self, argument: str) -> str:
-        """Empty unless the argument is there, as text or a number."""
+    def argument_text(self, argument: str) -> str:
+        """Return the named argument, or else the unnamed one, as text. It is empty unless that is text or a number."""
         value = self.arguments.get(argument, self.arguments.get(_UNNAMED))
         return str(value).strip() if isinstance(value, str | int | float) and not isinstance(value, bool) else ""
 
 
-def spoken(turn: str) -> str:
-    """What follows the model's thinking. A call that it only thought about is not a call."""
+def without_thinking(turn: str) -> str:
+    """Return the part of a turn that follows its last </think>, up to any <think> that never closes."""
     return turn.rpartition("</think>")[2].partition("<think>")[0]
 
 
-def last_call(turn: str, tags: Mapping[str, str]) -> Call | None:
-    """`tags` gives the tool that each plain tag stands for."""
-    text = spoken(turn)
-    start, (opener, closer) = max((text.rfind(pair[0]), pair) for pair in (QWEN, LFM2))
-    if start >= 0:
-        body = text[start + len(opener) :].partition(closer)[0]
+def last_call(turn: str, tags: Mapping[str, str]) -> ToolCall | None:
+    """Return the last tool call in a turn, or None. A call inside the model's thinking does not count.
+
+    A call in Qwen's or LFM2's markers wins over a plain tag. `tags` maps each plain tag to the tool that it calls.
+    """
+    text = without_thinking(turn)
+    opener, closer = max(QWEN_CALL, LFM2_CALL, key=lambda markers: text.rfind(markers[0]))
+    if opener in text:
+        body = text.rpartition(opener)[2].partition(closer)[0]
         try:
-            return _read(body) if len(body) <= LONGEST_CALL else Call(None)
+            return _parse_call(body) if len(body) <= MAX_CALL_LENGTH else ToolCall(None)
         except (ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError):
-            return Call(None)
+            return ToolCall(None)
     for tag in sorted(tags, key=lambda tag: -text.rfind(f"</{tag}>")):
-        if (inside := last_span(text, tag)) is not None:
-            return Call(tags[tag], {_UNNAMED: inside})
+        content = last_tag_content(text, tag)
+        if content is not None:
+            return ToolCall(tags[tag], {_UNNAMED: content})
     return None
 
 
-def _read(body: str) -> Call:
+def _parse_call(body: str) -> ToolCall:
+    """Parse the text between a call's markers, whether it is Qwen's XML, JSON or Python. A malformed one may raise."""
     if function := _FUNCTION.match(body):
         _, *parts = _PARAMETER.split(body[: body.index("</function>")])
         values = (value.partition("</parameter>")[0] for value in parts[1::2])
-        return Call(function[1].strip(), dict(zip(parts[::2], values, strict=True)))
-    if re.match(r"[\s\[]*\{", body):
-        call = _json(body)
-        call = call[-1] if isinstance(call, list) else call
-        arguments = call.get("arguments", call.get("parameters")) if isinstance(call, dict) else None
-        arguments = _json(arguments) if isinstance(arguments, str) and "{" in arguments else arguments
-        return Call(str(call["name"]), arguments if isinstance(arguments, dict) else {})
-    with _parsing:
-        node = ast.parse(source := _escaped(body).strip(), mode="eval").body
-    node = node.elts[-1] if isinstance(node, ast.List) else node
+        return ToolCall(function[1].strip(), dict(zip(parts[::2], values, strict=True)))
+    return _parse_json_call(body) if re.match(r"[\s\[]*\{", body) else _parse_python_call(body)
+
+
+def _parse_json_call(body: str) -> ToolCall:
+    """Parse `{"name": ..., "arguments": ...}`, or the last of a list of them. The arguments may be a JSON string."""
+    call = _load_json(body)
+    if isinstance(call, list):
+        call = call[-1]
+    arguments = call.get("arguments", call.get("parameters")) if isinstance(call, dict) else None
+    if isinstance(arguments, str) and "{" in arguments:
+        arguments = _load_json(arguments)
+    return ToolCall(str(call["name"]), arguments if isinstance(arguments, dict) else {})
+
+
+def _parse_python_call(body: str) -> ToolCall:
+    """Parse `name(key=literal)`, or the last of a list of them, without running any of it."""
+    source = _escape_latex(body).strip()
+    with _ast_lock:
+        node = ast.parse(source, mode="eval").body
+    if isinstance(node, ast.List):
+        node = node.elts[-1]
     if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name) or len(node.args) > 1:
-        return Call(None)
+        return ToolCall(None)
+    expressions = [(str(keyword.arg), keyword.value) for keyword in node.keywords]
+    expressions += [(_UNNAMED, expression) for expression in node.args]
     arguments = {}
-    for name, given in [*((str(each.arg), each.value) for each in node.keywords), *((_UNNAMED, a) for a in node.args)]:
-        value = ast.literal_eval(given)
-        arguments[name] = ast.get_source_segment(source, given) if isinstance(value, float) else value
-    return Call(node.func.id, arguments)
+    for name, expression in expressions:
+        value = ast.literal_eval(expression)
+        arguments[name] = ast.get_source_segment(source, expression) if isinstance(value, float) else value
+    return ToolCall(node.func.id, arguments)
 
 
-def _json(text: str) -> Any:
-    # Numbers stay as they were written: 1e400 is no float, and 0.10 loses nothing.
-    return json.loads(_escaped(text), strict=False, parse_float=str, parse_int=str)
+def _load_json(text: str) -> Any:
+    """Parse JSON that may hold bare LaTeX. Numbers stay text, since as floats 1e400 would overflow and 0.10 change."""
+    return json.loads(_escape_latex(text), strict=False, parse_float=str, parse_int=str)
 
 
-def _escaped(source: str) -> str:
-    """Source in which LaTeX's backslashes are escaped, if the model left any bare."""
-    if not any(found[1] for found in _ESCAPE.finditer(source)):
+def _escape_latex(source: str) -> str:
+    """Double the backslashes of LaTeX in JSON or Python source, if the model left any of them unescaped."""
+    if not any(match[1] for match in _ESCAPE.finditer(source)):
         return source
-    # Two backslashes are then LaTeX's line break, unless a command follows.
-    return re.sub(r"(\\[\"']|\\\\(?=[a-z]{2}))|\\", lambda found: found[1] or "\\\\", source)
+    # In such source two backslashes are LaTeX's line break, unless a command follows.
+    return re.sub(r"(\\[\"']|\\\\(?=[a-z]{2}))|\\", lambda match: match[1] or "\\\\", source)

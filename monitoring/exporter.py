@@ -1,12 +1,13 @@
-"""Summaries as Prometheus metrics. The trainer and `russet metrics` serve the same ones."""
+"""Turning runs' summaries into Prometheus metrics, and serving them, for both the trainer and `russet metrics`."""
 
+import asyncio
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from prometheus_client import CollectorRegistry, Metric, make_wsgi_app, start_http_server
+from prometheus_client import Metric, generate_latest
 from prometheus_client.samples import Sample
 
 from russet.errors import UserError, brief
@@ -19,9 +20,9 @@ from russet.queues.summary import Summary, WorkerSummary
 TRAINER_ADDRESS = "127.0.0.1:9477"
 EXPORTER_ADDRESS = "127.0.0.1:9478"
 WORKER_EXPIRY = 300.0
-"""Seconds after which a departed worker's series go. Its work stays in the run's totals."""
-MOST_WORKERS = 1000
-LONGEST_NAME = 80
+"""Seconds after which a departed worker's series are no longer exported. Its work stays in the run's totals."""
+MAX_WORKERS = 1000
+MAX_NAME_LENGTH = 80
 
 HELP = {
     "redis_up": "Whether Redis answered this scrape.",
@@ -74,38 +75,40 @@ _STEP_GAUGES = {
 }
 
 Point = tuple[str, dict[str, str], float | None]
-"""A metric, its labels and its value. One without a value is left out."""
+"""A metric's name, labels and value. A point whose value is None is not exported."""
 
 
-def families(snapshot: Snapshot, now: float) -> list[Metric]:
-    """`now` is the time of day, in seconds."""
-    found: dict[str, Metric] = {}
-    memory: list[Point] = [
+def metric_families(snapshot: Snapshot, now: float) -> list[Metric]:
+    """Return the Prometheus metrics of Redis and of every run in a snapshot. `now` is the Unix time."""
+    families: dict[str, Metric] = {}
+    redis_points: list[Point] = [
         ("redis_up", {}, snapshot.reachable),
         ("redis_memory_used_bytes", {}, snapshot.memory_used),
         ("redis_memory_limit_bytes", {}, snapshot.memory_limit),
     ]
     runs = (({"run": summary.run}, _run_points(summary, now)) for summary in snapshot.summaries)
-    for shared, points in [({}, iter(memory)), *runs]:
+    for run_labels, points in [({}, iter(redis_points)), *runs]:
         for name, labels, value in points:
             if value is None:
                 continue
-            if name not in found:
+            if name not in families:
                 kind = "counter" if name.endswith("_total") else "gauge"
-                found[name] = Metric(f"russet_{name.removesuffix('_total')}", HELP[name], kind)
-            found[name].samples.append(Sample(f"russet_{name}", shared | labels, value))
-    return list(found.values())
+                families[name] = Metric(f"russet_{name.removesuffix('_total')}", HELP[name], kind)
+            families[name].samples.append(Sample(f"russet_{name}", run_labels | labels, value))
+    return list(families.values())
 
 
 def _run_points(summary: Summary, now: float) -> Iterator[Point]:
-    yield from _each("run_state", "state", ((state, summary.state == state) for state in get_args(State)))
+    """Yield one run's points, then those of its workers that are present or left recently."""
+    yield from _by_label("run_state", "state", ((state, summary.state == state) for state in get_args(State)))
     findings = {finding.kind for finding in diagnose(summary)}
-    yield from _each("finding", "kind", ((kind, kind in findings) for kind in KINDS))
-    yield from _each("prompts", "state", summary.prompts.model_dump(exclude={"enqueued"}).items())
+    yield from _by_label("finding", "kind", ((kind, kind in findings) for kind in KINDS))
+    yield from _by_label("prompts", "state", summary.prompts.model_dump(exclude={"enqueued"}).items())
     receipts = {"trained": summary.work.trained, "flat": summary.work.flat} | summary.dropped
-    yield from _each("groups_total", "receipt", receipts.items())
-    yield from _each("trainer_seconds_total", "phase", summary.work.seconds.items())
-    yield from _each("object_size_bytes", "kind", {each.kind: each.bytes for each in summary.versions}.items())
+    yield from _by_label("groups_total", "receipt", receipts.items())
+    yield from _by_label("trainer_seconds_total", "phase", summary.work.seconds.items())
+    newest_sizes = {stored.kind: stored.bytes for stored in summary.versions}
+    yield from _by_label("object_size_bytes", "kind", newest_sizes.items())
     yield "step", {}, summary.steps
     yield "target_steps", {}, summary.target_steps
     yield "version", {}, summary.version
@@ -116,61 +119,72 @@ def _run_points(summary: Summary, now: float) -> Iterator[Point]:
     yield "held_out_score", {}, summary.eval[-1].score if summary.eval else None
     if step := summary.last_step:
         yield from ((name, {}, getattr(step, field)) for name, field in _STEP_GAUGES.items())
-        yield from _each("step_duration_seconds", "phase", step.seconds.items())
-        yield from _each("outcome_ratio", "outcome", step.outcomes.items())
-        yield from _each("mismatch_nats", "weights", [("any", step.mismatch), ("same", summary.recent.mismatch)])
+        yield from _by_label("step_duration_seconds", "phase", step.seconds.items())
+        yield from _by_label("outcome_ratio", "outcome", step.outcomes.items())
+        yield from _by_label("mismatch_nats", "weights", [("any", step.mismatch), ("same", summary.recent.mismatch)])
     shown = [worker for worker in summary.workers if worker.present or now - worker.seen_at < WORKER_EXPIRY]
-    for worker in shown[:MOST_WORKERS]:
+    for worker in shown[:MAX_WORKERS]:
         yield from _worker_points(worker, summary.version)
 
 
-def _worker_points(worker: WorkerSummary, head: int) -> Iterator[Point]:
-    who = {"worker": worker.id}
-    yield "worker_info", who | {"name": worker.name[:LONGEST_NAME], "engine": worker.engine}, 1
-    yield "worker_tokens_total", who, worker.tokens
+def _worker_points(worker: WorkerSummary, newest_version: int) -> Iterator[Point]:
+    """Yield one worker's points: its counters always, and its gauges only while it is present."""
+    labels = {"worker": worker.id}
+    yield "worker_info", labels | {"name": worker.name[:MAX_NAME_LENGTH], "engine": worker.engine}, 1
+    yield "worker_tokens_total", labels, worker.tokens
     drops = dict(worker.receipts)
-    # Zeros too: a counter that first appears at 1 shows no rate for that first group.
+    # Zeros are exported too: a counter that first appears at 1 shows no rate for that first group.
     results = {result: drops.pop(result, 0) for result in ("trained", "flat")}
     for result, count in (*results.items(), ("dropped", sum(drops.values()))):
-        yield "worker_groups_total", who | {"result": result}, count
+        yield "worker_groups_total", labels | {"result": result}, count
     for receipt, count in drops.items():
-        yield "worker_dropped_groups_total", who | {"receipt": receipt}, count
+        yield "worker_dropped_groups_total", labels | {"receipt": receipt}, count
     if worker.present:
-        yield "worker_leases", who, worker.leases
-        yield "worker_lag_versions", who, None if worker.version is None else max(0, head - worker.version)
-        yield "worker_memory_bytes", who, worker.memory
-        yield "worker_update_delay_seconds", who, worker.update_delay
+        yield "worker_leases", labels, worker.leases
+        lag = None if worker.version is None else max(0, newest_version - worker.version)
+        yield "worker_lag_versions", labels, lag
+        yield "worker_memory_bytes", labels, worker.memory
+        yield "worker_update_delay_seconds", labels, worker.update_delay
 
 
-def _each(name: str, label: str, values: Iterable[tuple[Any, float | None]]) -> Iterator[Point]:
+def _by_label(name: str, label: str, values: Iterable[tuple[Any, float | None]]) -> Iterator[Point]:
+    """Return a point of metric `name` for each (key, value) pair, with `label` set to the key."""
     return ((name, {label: key}, value) for key, value in values)
 
 
 @dataclass(frozen=True)
 class _Collector:
-    take: Callable[[], Snapshot]
+    """Gives prometheus_client the metrics of a fresh snapshot at each scrape. The server's threads call it."""
+
+    take_snapshot: Callable[[], Snapshot]
 
     def collect(self) -> Sequence[Metric]:
-        return families(self.take(), time.time())
+        return metric_families(self.take_snapshot(), time.time())
 
 
 @contextmanager
-def serve_metrics(take: Callable[[], Snapshot], address: str, or_any_port: bool = False) -> Iterator[str]:
-    """Serve /metrics at HOST:PORT, and yield its URL."""
+def serve_metrics(take_snapshot: Callable[[], Snapshot], address: str, or_any_port: bool = False) -> Iterator[str]:
+    """Serve Prometheus metrics at HOST:PORT until the block ends, and yield their URL.
+
+    Each scrape calls `take_snapshot` in a thread. With `or_any_port`, a port that is taken is replaced by a free one.
+    """
+    from aiohttp import web
+
+    from russet.http.server import listen, serve
+
+    async def scrape(_: web.Request) -> web.Response:
+        # Always the classic text format, uncompressed: OpenMetrics and gzip together take twice as long to write.
+        page = await asyncio.to_thread(generate_latest, _Collector(take_snapshot))
+        return web.Response(body=page, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+
     host, port = split_address(address)
-    registry = CollectorRegistry()
-    registry.register(_Collector(take))  # type: ignore[arg-type, unused-ignore]
     try:
-        server, _ = start_http_server(port, host, registry)
+        listener = listen(host, port)
     except OSError as error:
         if not or_any_port:
             raise UserError(f"Cannot serve metrics at {address}: {brief(error)}. Choose another address.") from error
-        server, _ = start_http_server(0, host, registry)
-    plain = make_wsgi_app(registry, disable_compression=True)
-    # The classic text format, uncompressed: OpenMetrics and gzip together take twice as long to write.
-    server.set_app(lambda environ, respond: plain(environ | {"HTTP_ACCEPT": "text/plain"}, respond))
-    try:
-        yield f"http://{join_address(host, server.server_port)}/metrics"
-    finally:
-        server.shutdown()
-        server.server_close()
+        listener = listen(host, 0)
+    app = web.Application()
+    app.router.add_get("/{path:.*}", scrape)
+    with serve(app, listener):
+        yield f"http://{join_address(host, listener.getsockname()[1])}/metrics"

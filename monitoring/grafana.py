@@ -20,16 +20,20 @@ _CURES = {
 
 
 def push(url: str, token: str, prometheus: str | None) -> list[str]:
-    """Returns what was changed. Without `prometheus`, the boards use a data source that Grafana already has."""
+    """Create or update russet's folder, data source and boards in a Grafana, and return the names of what changed.
+
+    `prometheus` is the data source's URL. Without it, the boards use a data source that Grafana already has.
+    """
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname:
         raise UserError("That is not a Grafana's address. Write it as https://HOST or http://HOST:3000.")
-    host, path = parts.netloc.rpartition("@")[2], parts.path.strip("/")
+    host = parts.netloc.rpartition("@")[2]
+    path = parts.path.strip("/")
     grafana = GrafanaFace(token.strip(), host, url_path_prefix=path and f"{path}/", protocol=parts.scheme, timeout=20)
     where = f"{parts.scheme}://{host}/{path}"
     try:
         grafana.folder.get_all_folders()  # From here on, "not found" is about the object and not the address.
-        return [*_folder(grafana), *_data_source(grafana, prometheus), *_boards(grafana)]
+        return [*_ensure_folder(grafana), *_ensure_data_source(grafana, prometheus), *_ensure_boards(grafana)]
     except GrafanaException as error:
         cure = _CURES.get(error.status_code, f"answered: {brief(error)}. See its log")
         raise UserError(f"{where} {cure}.") from error
@@ -41,7 +45,8 @@ def push(url: str, token: str, prometheus: str | None) -> list[str]:
         ) from error
 
 
-def _find(grafana: Any, path: str) -> Any:
+def _get_or_none(grafana: Any, path: str) -> Any:
+    """Return the JSON at a path of Grafana's API, or None if it answers 404."""
     try:
         return grafana.api.GET(path)
     except GrafanaException as error:
@@ -50,32 +55,37 @@ def _find(grafana: Any, path: str) -> Any:
         return None
 
 
-def _folder(grafana: Any) -> list[str]:
-    if _find(grafana, f"/folders/{FOLDER}"):
+def _ensure_folder(grafana: Any) -> list[str]:
+    """Create russet's folder if it is missing, and return the names of what changed."""
+    if _get_or_none(grafana, f"/folders/{FOLDER}"):
         return []
     grafana.folder.create_folder("russet", FOLDER)
     return ["folder russet"]
 
 
-def _data_source(grafana: Any, prometheus: str | None) -> list[str]:
+def _ensure_data_source(grafana: Any, prometheus: str | None) -> list[str]:
+    """Create or update russet's data source to point at `prometheus`, if given. Return the names of what changed."""
     if not prometheus:
         return []
-    wanted = {"uid": DATA_SOURCE, "name": "russet", "type": "prometheus", "access": "proxy", "url": prometheus}
+    desired = {"uid": DATA_SOURCE, "name": "russet", "type": "prometheus", "access": "proxy", "url": prometheus}
     path = f"/datasources/uid/{DATA_SOURCE}"
-    if not (found := _find(grafana, path)):
-        grafana.datasource.create_datasource(wanted)
-    elif found["url"] != prometheus:
-        grafana.api.PUT(path, json=found | {"url": prometheus})
+    existing = _get_or_none(grafana, path)
+    if not existing:
+        grafana.datasource.create_datasource(desired)
+    elif existing["url"] != prometheus:
+        grafana.api.PUT(path, json=existing | {"url": prometheus})
     else:
         return []
     return ["data source russet"]
 
 
-def _boards(grafana: Any) -> list[str]:
+def _ensure_boards(grafana: Any) -> list[str]:
+    """Upload each board that is missing or whose description differs, and return the names of what changed."""
     changed = []
     for board in BOARDS:
-        wanted, found = board_json(board), _find(grafana, f"/dashboards/uid/{board.uid}")
-        if not found or found["dashboard"].get("description") != wanted["description"]:
-            grafana.dashboard.update_dashboard({"dashboard": wanted, "folderUid": FOLDER, "overwrite": True})
+        desired = board_json(board)
+        existing = _get_or_none(grafana, f"/dashboards/uid/{board.uid}")
+        if not existing or existing["dashboard"].get("description") != desired["description"]:
+            grafana.dashboard.update_dashboard({"dashboard": desired, "folderUid": FOLDER, "overwrite": True})
             changed.append(f"board {board.title}")
     return changed

@@ -1,6 +1,7 @@
 """Telling somebody that a run has ended or is starved, so that a rented GPU does not sit idle."""
 
 import logging
+import math
 import os
 import subprocess
 import threading
@@ -12,7 +13,6 @@ from pathlib import Path
 import orjson
 
 from russet.errors import brief
-from russet.http.client import NoAnswer, post
 from russet.monitoring.config import NotifySection
 from russet.monitoring.diagnosis import explain_stall
 from russet.queues.summary import Summary
@@ -23,23 +23,32 @@ COMMAND_TIMEOUT = 300
 
 
 class Notifier:
+    """Sends a run's notices to the webhook and the shell command of its `notify` section, if it has them.
+
+    The main thread calls it, and so does the one thread that `watching` starts.
+    """
+
     def __init__(self, config: NotifySection, folder: Path, run: str = "") -> None:
-        self._config, self.run, self._folder = config, run, folder.absolute()
+        self.run = run
+        self._config = config
+        self._folder = folder.absolute()
         self._webhook = config.webhook or os.environ.get("RUSSET_WEBHOOK", "").strip()
 
     def send(self, event: str, reason: str, steps: int) -> None:
-        """A notice that fails is logged, and changes nothing about the run."""
+        """Post a notice to the webhook, then run the command with it. A failure of either is logged, never raised."""
         notice = {"format": 1, "event": event, "run": self.run, "steps": steps, "reason": reason}
         body = orjson.dumps(notice | {"text": f"russet run {self.run} {event} at step {steps}: {reason}"})
         if self._webhook:  # First, since the command may turn this machine off.
+            from russet.http.client import RequestFailed, post_webhook
+
             try:
-                post(self._webhook, body)
-            except NoAnswer as error:
+                post_webhook(self._webhook, body)
+            except RequestFailed as error:
                 log.warning("The webhook failed: %s.", error)
         if self._config.command:
             # The reason may quote a worker or a prompt, so it is never part of the command's own text.
-            told = {"EVENT": event, "RUN": self.run, "DIR": str(self._folder), "REASON": reason.replace("\0", "")}
-            env = os.environ | {f"RUSSET_{name}": value for name, value in told.items()}
+            details = {"EVENT": event, "RUN": self.run, "DIR": str(self._folder), "REASON": reason.replace("\0", "")}
+            env = os.environ | {f"RUSSET_{name}": value for name, value in details.items()}
             try:
                 subprocess.run(
                     self._config.command, shell=True, input=body, env=env, timeout=COMMAND_TIMEOUT, check=True
@@ -50,24 +59,34 @@ class Notifier:
                 log.warning("notify.command failed: %s.", brief(error))
 
     @contextmanager
-    def watching(self, summary: Callable[[], Summary], usable: Callable[[], int]) -> Iterator[None]:
-        """Send `starved` once for each long spell in which `usable` does not grow while the trainer waits."""
-        done, patience = threading.Event(), self._config.starved_after
+    def watching(self, get_summary: Callable[[], Summary], count_usable: Callable[[], int]) -> Iterator[None]:
+        """Watch for a starved trainer in a background thread until the block ends.
 
-        def watch() -> None:
-            seen, since, told = usable(), time.monotonic(), False
-            while not done.wait(min(5.0, patience / 4)):
-                now = summary()
-                if usable() != seen or now.activity not in ("waiting for groups", "evaluating"):
-                    seen, since, told = usable(), time.monotonic(), False
-                elif not told and time.monotonic() - since > patience:
-                    told = True
-                    cause = explain_stall(now) if now.prompts.waiting or now.prompts.in_flight else "it has no prompts"
-                    self.send("starved", f"no usable group came for {patience:g} s, because {cause}", now.steps)
-
+        One `starved` notice is sent each time that the trainer waits for `notify.starved_after` seconds while
+        `count_usable()`, the number of usable groups so far, does not change.
+        """
+        done = threading.Event()
         if self._webhook or self._config.command:
-            threading.Thread(target=watch, daemon=True).start()
+            threading.Thread(target=self._watch, args=(get_summary, count_usable, done), daemon=True).start()
         try:
             yield
         finally:
             done.set()
+
+    def _watch(
+        self, get_summary: Callable[[], Summary], count_usable: Callable[[], int], done: threading.Event
+    ) -> None:
+        """Poll the run until `done` is set, and send one `starved` notice for each long wait."""
+        limit = self._config.starved_after
+        usable = count_usable()
+        deadline = time.monotonic() + limit
+        while not done.wait(min(5.0, limit / 4)):
+            summary = get_summary()
+            if count_usable() != usable or summary.activity not in ("waiting for groups", "evaluating"):
+                usable = count_usable()
+                deadline = time.monotonic() + limit
+            elif time.monotonic() > deadline:
+                deadline = math.inf
+                has_prompts = summary.prompts.waiting or summary.prompts.in_flight
+                cause = explain_stall(summary) if has_prompts else "it has no prompts"
+                self.send("starved", f"no usable group came for {limit:g} s, because {cause}", summary.steps)

@@ -1,74 +1,76 @@
-"""Reading a store's objects by URL, as workers do."""
+"""Downloading a store's objects by URL, as workers do, and checking a model's files against their digests."""
 
-import functools
+import hashlib
 import shutil
-import ssl
 from collections.abc import Callable, Mapping
-from http.client import HTTPException
 from pathlib import Path
-from urllib.error import HTTPError, URLError
-from urllib.parse import urlsplit
-from urllib.request import Request, urlopen
+from urllib.parse import unquote, urlsplit
 
-import truststore
 import xxhash
 
-from russet.errors import brief
+from russet.errors import UserError, brief
 from russet.weights.chain import model_key
 from russet.weights.planes import Mismatch
 from russet.weights.stores import StoreError
 
-TIMEOUT = 30
+_BLOCK_BYTES = 1 << 20
 
 
 class Missing(Mismatch):
     """The store answered, and has no such object."""
 
 
-@functools.cache
-def _tls(certificate: str | None) -> ssl.SSLContext:
-    if certificate:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.load_verify_locations(certificate)
-        return context
-    # The system's own trust store: python.org's builds for macOS come with no certificates.
-    return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-
-
 def download(url: str, path: Path, resume: bool = False, certificate: str | None = None) -> None:
-    """`resume` carries on from what `path` has. `certificate` is a file with the only one to trust."""
+    """Save an https, http or file URL to `path`. Raise Missing if there is no such object, and otherwise StoreError.
+
+    With `resume`, the bytes that `path` already has are kept and only the rest are requested. `certificate` is a PEM
+    file with the one certificate to trust, in place of the system's.
+    """
     parts = urlsplit(url)
-    where = f"{parts.scheme}://{parts.netloc}{parts.path}"  # The query is a signature, and stays out of logs.
+    safe_url = f"{parts.scheme}://{parts.netloc}{parts.path}"  # The query is a signature, and stays out of logs.
     if parts.scheme not in ("https", "http", "file"):
-        raise StoreError(f"Cannot download {where}: only https, http and file URLs are read.")
+        raise StoreError(f"Cannot download {safe_url}: only https, http and file URLs are read.")
     try:
-        context = _tls(certificate) if parts.scheme == "https" else None
-        had = path.stat().st_size if resume and path.exists() else 0
-        request = Request(url, headers={"Range": f"bytes={had}-"} if had else {})
-        with (
-            urlopen(request, timeout=TIMEOUT, context=context) as source,
-            path.open("ab" if source.status == 206 else "wb") as file,
-        ):
-            shutil.copyfileobj(source, file, 1 << 20)
-            if getattr(source, "length", None):
-                raise HTTPException("the connection closed early")
-    except (OSError, HTTPException) as error:
-        cause = error.reason if isinstance(error, URLError) and isinstance(error.reason, OSError) else error
-        if isinstance(cause, FileNotFoundError) or (isinstance(cause, HTTPError) and cause.code == 404):
-            raise Missing(f"{where} is missing") from error
-        raise StoreError(f"Cannot download {where}: {brief(cause)}. Check the network and the disk.") from error
+        if parts.scheme == "file":
+            shutil.copyfile(unquote(parts.path, errors="surrogateescape"), path)
+        else:
+            _download_http(url, path, resume, certificate)
+    except FileNotFoundError as error:
+        raise Missing(f"{safe_url} is missing") from error
+    except (OSError, UserError) as error:
+        raise StoreError(f"Cannot download {safe_url}: {brief(error)}. Check the network and the disk.") from error
+
+
+def _download_http(url: str, path: Path, resume: bool, certificate: str | None) -> None:
+    """Stream a response into `path`, appending if the server resumes. A 404 raises FileNotFoundError."""
+    from russet.http.client import RequestFailed, open_download
+
+    offset = path.stat().st_size if resume and path.exists() else 0
+    with open_download(url, offset, certificate) as response:
+        if response.status == 404:
+            raise FileNotFoundError
+        if response.status >= 300:
+            raise RequestFailed(f"HTTP Error {response.status}: {response.reason}")
+        with path.open("ab" if response.status == 206 else "wb") as file:
+            shutil.copyfileobj(response, file, _BLOCK_BYTES)
 
 
 def file_digest(path: Path) -> str:
-    return xxhash.xxh3_128_hexdigest(path.read_bytes())
+    """Return the XXH3-128 hash of a file's contents, in hex."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type, unused-ignore]
 
 
 def file_digests(folder: Path) -> dict[str, str]:
+    """Return the digest of each file in a folder, by name. Hidden files are left out."""
     return {path.name: file_digest(path) for path in sorted(folder.glob("[!.]*"))}
 
 
 def download_model_files(digests: Mapping[str, str], fetch: Callable[[str, Path], None], folder: Path) -> None:
-    """Fetch the config and tokenizer."""
+    """Download a model's config and tokenizer files into `folder`, and raise Mismatch if one has the wrong digest.
+
+    `digests` is by file name, and `fetch(key, path)` saves one of the store's objects.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     for name, digest in digests.items():
         if Path(name).name != name or name.startswith("."):

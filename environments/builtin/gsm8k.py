@@ -1,9 +1,9 @@
-"""Word problems whose answer is one number."""
+"""The `gsm8k` task: word problems whose answer is one number."""
 
 import re
 from decimal import Decimal
 
-from russet.environments.answers import last_span, sole_gold
+from russet.environments.answers import last_tag_content, only_gold_answer
 from russet.environments.protocol import BadPrompt, Chat, Environment, Grade, Prompt, as_chat
 
 INSTRUCTION = "Work step by step, then give the final number alone between tags, like this: <answer>42</answer>"
@@ -11,44 +11,49 @@ INSTRUCTION = "Work step by step, then give the final number alone between tags,
 _DIGITS = r"(?:[0-9]{1,3}(?:,[0-9]{3})+|[0-9]+)(?:\.[0-9]*)?|\.[0-9]+"
 _NUMBER = re.compile(rf"[-+]?(?:{_DIGITS})")
 _DECORATION = re.compile(r"\\boxed|\\text|\\[!,;() ]|\\?[$%]|[€£{}]")
-_LONGEST = 100
+_MAX_NUMBER_LENGTH = 100
 
 
 class Gsm8k(Environment):
+    """Gives 1 if the last <answer> tag holds the right number. Any other completion earns at most `shaping`."""
+
     def __init__(self, shaping: float = 0.0) -> None:
         self._shaping = shaping
 
     def check(self, prompt: Prompt) -> None:
-        _gold(prompt)
+        _gold_number(prompt)
 
     def chat(self, prompt: Prompt) -> Chat:
         return as_chat(prompt, INSTRUCTION)
 
     def grade(self, prompt: Prompt, completion: str) -> Grade:
-        gold, span = _gold(prompt), last_span(completion)
-        if span is not None and number(span) == gold:
+        gold = _gold_number(prompt)
+        answer = last_tag_content(completion)
+        if answer is not None and parse_number(answer) == gold:
             return Grade(1.0, "right")
-        return Grade(self._nearness(gold, completion), "no_answer" if span is None else "wrong")
+        return Grade(self._partial_credit(gold, completion), "no_answer" if answer is None else "wrong")
 
-    def _nearness(self, gold: Decimal, completion: str) -> float:
-        found = _NUMBER.findall(completion) if self._shaping else None
-        guess = number(found[-1]) if found else None
+    def _partial_credit(self, gold: Decimal, completion: str) -> float:
+        """Return a reward from 0 to `shaping` that is higher the closer a completion's last number is to `gold`."""
+        numbers = _NUMBER.findall(completion) if self._shaping else None
+        guess = parse_number(numbers[-1]) if numbers else None
         if guess is None:
             return 0.0
         return self._shaping / float(1 + abs(guess - gold) / max(abs(gold), Decimal(1)))
 
 
-def number(text: str) -> Decimal | None:
-    """The value of text that is one number, perhaps with a currency sign, separators or LaTeX around it."""
+def parse_number(text: str) -> Decimal | None:
+    """Return the value of text that is one number, or None. Currency signs, separators and LaTeX are ignored."""
     plain = _DECORATION.sub("", text).replace("\N{MINUS SIGN}", "-").strip().strip("*").strip()
-    if len(plain) > _LONGEST or not _NUMBER.fullmatch(plain):
+    if len(plain) > _MAX_NUMBER_LENGTH or not _NUMBER.fullmatch(plain):
         return None
     return Decimal(plain.replace(",", ""))
 
 
-def _gold(prompt: Prompt) -> Decimal:
-    """A bare number, or what follows `####` in a worked solution."""
-    text = sole_gold(prompt).rpartition("####")[2].strip()
-    if (gold := number(text)) is None:
+def _gold_number(prompt: Prompt) -> Decimal:
+    """Return a row's answer, given bare or after `####` in a worked solution. Raise BadPrompt unless it is a number."""
+    text = only_gold_answer(prompt).rpartition("####")[2].strip()
+    gold = parse_number(text)
+    if gold is None:
         raise BadPrompt(f"the answer {text[:40]!r} is not a number. Give one, alone or after ####")
     return gold

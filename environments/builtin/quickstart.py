@@ -1,10 +1,10 @@
-"""Pick the animal from a list: a task that a 135M model learns in minutes on a CPU."""
+"""The `quickstart` task: pick the animal from a list, which a 135M model learns in minutes on a CPU."""
 
 import random
 import re
 from collections.abc import Iterator
 
-from russet.environments.answers import sole_gold
+from russet.environments.answers import only_gold_answer
 from russet.environments.protocol import BadPrompt, Environment, Grade, Prompt, as_chat
 
 ANIMALS = (
@@ -23,13 +23,16 @@ _WORD = re.compile(r"[^\W\d_]+")
 
 
 class Quickstart(Environment):
+    """Makes and grades questions that list one animal among four objects."""
+
     def check(self, prompt: Prompt) -> None:
-        if not _WORD.fullmatch(answer := sole_gold(prompt)):
+        answer = only_gold_answer(prompt)
+        if not _WORD.fullmatch(answer):
             raise BadPrompt(f"the answer {answer[:40]!r} is not one word. Give the animal alone")
 
     def grade(self, prompt: Prompt, completion: str) -> Grade:
-        """The first listed word or known animal in the reply must be the answer."""
-        answer = sole_gold(prompt).lower()
+        """Give 1 if the answer is the completion's first word that is either in the question's list or an animal."""
+        answer = only_gold_answer(prompt).lower()
         listed = _LIST.search(as_chat(prompt)[-1]["content"]) if prompt.get("prompt") else None
         choices = {answer, *ANIMALS, *(_WORD.findall(listed[1].lower()) if listed else OBJECTS)}
         picked = next((word for word in _WORD.findall(completion.lower()) if word in choices), None)
@@ -38,13 +41,17 @@ class Quickstart(Environment):
         return Grade(1.0, "right") if picked == answer else Grade(0.0, "wrong")
 
     def generate(self, held_out: bool, seed: int) -> Iterator[Prompt]:
-        """The held-out prompts are the same for every seed, and training never sees their five words together."""
+        """Yield the training prompts for a seed, or with `held_out` the evaluation prompts.
+
+        The held-out prompts are the same for every seed, and no training prompt has the same five words as one.
+        """
         seen: set[frozenset[str]] = set()
-        kept_back = _draw(random.Random("held out"), HELD_OUT_PROMPTS, seen)
-        yield from kept_back if held_out else _draw(random.Random(seed), TRAINING_PROMPTS, seen)
+        held_out_prompts = _draw_prompts(random.Random("held out"), HELD_OUT_PROMPTS, seen)
+        yield from held_out_prompts if held_out else _draw_prompts(random.Random(seed), TRAINING_PROMPTS, seen)
 
 
-def _draw(rng: random.Random, count: int, seen: set[frozenset[str]]) -> list[Prompt]:
+def _draw_prompts(rng: random.Random, count: int, seen: set[frozenset[str]]) -> list[Prompt]:
+    """Return `count` random prompts whose sets of words are not in `seen`, and add those sets to it."""
     prompts: list[Prompt] = []
     while len(prompts) < count:
         animal = rng.choice(ANIMALS)

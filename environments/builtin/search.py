@@ -1,4 +1,4 @@
-"""Question answering with a search tool, over several turns."""
+"""The `search` task: question answering with a search tool, over several turns."""
 
 import re
 import string
@@ -6,7 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
-from russet.environments.answers import golds, last_span
+from russet.environments.answers import gold_answers, last_tag_content
 from russet.environments.config import EnvSection
 from russet.environments.protocol import (
     BadPrompt,
@@ -21,12 +21,12 @@ from russet.environments.protocol import (
     as_chat,
 )
 from russet.environments.retrieval.index import Retriever
-from russet.environments.tools import LFM2, QWEN, Call, last_call
+from russet.environments.tools import LFM2_CALL, QWEN_CALL, ToolCall, last_call
 
 SEARCH = Tool(name="search", description="Find passages that match some keywords.", argument="query")
 INSTRUCTION = "Search for the facts that you need. Then give a short answer alone between <answer> and </answer>."
 _TAGS = {SEARCH.name: SEARCH.name}
-_TOLD = (
+_TOOL_OUTPUT_MARKERS = (
     ("<information>", "</information>"),
     ("<tool_response>", "</tool_response>"),
     ("<|tool_response_start|>", "<|tool_response_end|>"),
@@ -34,65 +34,88 @@ _TOLD = (
 
 
 class Search(Environment):
+    """Answers the model's searches with passages, then grades its final answer by exact match. It is thread-safe.
+
+    With no retriever it can only grade.
+    """
+
     def __init__(self, config: EnvSection, retriever: Retriever | None) -> None:
-        """With no retriever it can only grade."""
-        self._config, self.retriever = config, retriever
+        self._config = config
+        self.retriever = retriever
         self.info = TaskInfo(tools=[SEARCH], max_turns=config.max_turns, index=retriever.digest if retriever else None)
 
     def check(self, prompt: Prompt) -> None:
-        if any(re.fullmatch(r"""\[\s*["'].*["']\s*\]""", gold, re.DOTALL) for gold in golds(prompt)):
+        if any(re.fullmatch(r"""\[\s*["'].*["']\s*\]""", gold, re.DOTALL) for gold in gold_answers(prompt)):
             raise BadPrompt("the answer is a list written as text. Name its column golden_answers")
 
     def chat(self, prompt: Prompt) -> Chat:
         return as_chat(prompt, INSTRUCTION)
 
     def step(self, prompt: Prompt, episodes: Sequence[Episode]) -> list[Grade | Observation]:
-        return [self._respond(episode) or self._score(prompt, episode.turns) for episode in episodes]
+        return [self._run_search(episode) or self._grade_turns(prompt, episode.turns) for episode in episodes]
 
-    def _respond(self, episode: Episode) -> Observation | None:
+    def _run_search(self, episode: Episode) -> Observation | None:
+        """Return the reply to the tool call in an episode's latest turn, or None if the episode is ready to grade.
+
+        It is ready when the turn is its last, makes no call, or gives an answer after the call.
+        """
         turn = episode.turns[-1]
-        called_at = max(turn.rfind(mark) for mark in (QWEN[0], LFM2[0], f"</{SEARCH.name}>"))
-        if episode.last or not (call := last_call(turn, _TAGS)) or last_span(turn[called_at:]) is not None:
+        called_at = max(turn.rfind(mark) for mark in (QWEN_CALL[0], LFM2_CALL[0], f"</{SEARCH.name}>"))
+        call = None if episode.last else last_call(turn, _TAGS)
+        if not call or last_tag_content(turn[called_at:]) is not None:
             return None
-        if not (query := _query(call)):
+        query = _search_query(call)
+        if not query:
             return Observation(f"That is not a call to {SEARCH.name} with a {SEARCH.argument}.", "tool")
         assert self.retriever
-        found = self.retriever.search(query, self._config.passages)
-        lines = [f"[{rank}] {each.title}{': ' * bool(each.title)}{each.text}" for rank, each in enumerate(found, 1)]
+        lines = []
+        for rank, passage in enumerate(self.retriever.search(query, self._config.passages), 1):
+            lines.append(f"[{rank}] {passage.title}: {passage.text}" if passage.title else f"[{rank}] {passage.text}")
         return Observation("\n".join(lines) or "Nothing was found.", "tool")
 
-    def _score(self, prompt: Prompt, turns: list[str]) -> Grade:
-        turns = [_own_words(turn) for turn in turns]
-        spans = [span for turn in turns if (span := last_span(turn)) is not None]
-        guess, wanted = normalised(spans[-1] if spans else turns[-1]), [normalised(gold) for gold in golds(prompt)]
-        if spans and guess in wanted:
+    def _grade_turns(self, prompt: Prompt, turns: list[str]) -> Grade:
+        """Give 1 if the model's last <answer> matches a gold answer.
+
+        Otherwise it earns up to `env.shaping`: a third each for searching, for answering, and by word overlap.
+        """
+        turns = [_without_tool_output(turn) for turn in turns]
+        answers = [answer for answer in map(last_tag_content, turns) if answer is not None]
+        guess = normalise_answer(answers[-1] if answers else turns[-1])
+        golds = [normalise_answer(gold) for gold in gold_answers(prompt)]
+        if answers and guess in golds:
             return Grade(1.0, "right")
-        searched = any(_query(call) for turn in turns if (call := last_call(turn, _TAGS)))
-        nearness = (searched + bool(spans) + max(_overlap(guess, gold) for gold in wanted)) / 3
-        return Grade(self._config.shaping * nearness, "no_answer" if not spans else "wrong" if guess else "blank")
+        searched = any(_search_query(call) for turn in turns if (call := last_call(turn, _TAGS)))
+        credit = (searched + bool(answers) + max(_word_f1(guess, gold) for gold in golds)) / 3
+        outcome = "wrong" if guess else "blank"
+        return Grade(self._config.shaping * credit, outcome if answers else "no_answer")
 
 
-def _query(call: Call) -> str:
-    return call.text(SEARCH.argument) if call.name == SEARCH.name else ""
+def _search_query(call: ToolCall) -> str:
+    """Return the query of a call to the search tool. It is empty for a call to any other."""
+    return call.argument_text(SEARCH.argument) if call.name == SEARCH.name else ""
 
 
-def _own_words(text: str) -> str:
-    """Without any tool output, which a whole transcript has and which may quote an answer tag."""
-    for opener, closer in _TOLD:
+def _without_tool_output(text: str) -> str:
+    """Remove tool output from text. A whole transcript has some, and it may quote an <answer> tag."""
+    for opener, closer in _TOOL_OUTPUT_MARKERS:
         first, *rest = text.split(opener)
         text = first + "".join(part.rpartition(closer)[2] for part in rest)
     return text
 
 
-def normalised(text: str) -> str:
-    """As in SQuAD: no case, punctuation or articles. A decimal point stays, so 3.5 is not 35, but 3.0 is 3."""
+def normalise_answer(text: str) -> str:
+    """Return an answer without case, punctuation or articles, as SQuAD compares them.
+
+    A decimal point stays, so 3.5 is not 35, but 3.0 is 3.
+    """
     text = unicodedata.normalize("NFKC", text).casefold()
     kept = "".join(c for c in text if c == "." or not (c in string.punctuation or unicodedata.category(c)[0] == "P"))
     words = re.sub(r"(?<!\d)\.|\.(?!\d)|\.0+\b", "", kept).split()
     return " ".join([word for word in words if word not in ("a", "an", "the")] or words or text.split())
 
 
-def _overlap(guess: str, gold: str) -> float:
-    """The F1 score of their words."""
-    first, second = Counter(guess.split()), Counter(gold.split())
-    return 2 * (first & second).total() / max(1, first.total() + second.total())
+def _word_f1(guess: str, gold: str) -> float:
+    """Return the F1 score of the words that a guess shares with a gold answer."""
+    guess_words = Counter(guess.split())
+    gold_words = Counter(gold.split())
+    return 2 * (guess_words & gold_words).total() / max(1, guess_words.total() + gold_words.total())

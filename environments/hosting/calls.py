@@ -1,4 +1,7 @@
-"""An environment's methods as JSON requests and answers, for one that runs in another process or on a server."""
+"""An environment's methods as JSON requests and responses, for one that runs in another process or on a server.
+
+`EnvironmentProxy` is the calling side, and `handle_request` is the side that holds the environment.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -28,7 +31,7 @@ log = logging.getLogger(__name__)
 Json = dict[str, Any]
 
 
-class Failed(UserError):
+class EnvironmentFailed(UserError):
     """The environment's own code raised an error, hung or died."""
 
 
@@ -36,11 +39,14 @@ FAULTS: dict[str, type[Exception]] = {
     "bad_prompt": BadPrompt,
     "bad_reward": BadReward,
     "unavailable": Unavailable,
-    "failed": Failed,
+    "failed": EnvironmentFailed,
 }
+"""The exception that each value of a response's `fault` stands for."""
 
 
 class Request(BaseModel):
+    """The body of a `start` or `step` call."""
+
     task: str = ""
     """The digest of the task that the caller expects, so that one which has changed is noticed."""
     row: Prompt
@@ -48,54 +54,76 @@ class Request(BaseModel):
 
 
 def task_digest(info: TaskInfo) -> str:
+    """Return a hash of a task's name, version and settings, by which a caller and a server prove that they agree."""
     return xxhash.xxh3_64_hexdigest(info.model_dump_json().encode())
 
 
-def answer(environment: Environment, route: str, request: Request) -> Json:
-    """`route` is `start` or `step`."""
+def handle_request(environment: Environment, route: str, request: Request) -> Json:
+    """Run a `start` or `step` call on an environment, and return the response. An exception becomes a `fault` in it."""
     try:
         if request.task not in ("", task_digest(environment.info)):
             raise Unavailable("The environment's code or settings have changed. Put them back, or resume the run.")
         if route == "start":
             environment.check(request.row)
             return {"messages": environment.chat(request.row)}
-        return {"results": [asdict(each) for each in checked_step(environment, request.row, request.episodes)]}
+        return {"results": [asdict(result) for result in checked_step(environment, request.row, request.episodes)]}
     except Exception as error:
-        if fault := next((name for name, kind in FAULTS.items() if isinstance(error, kind)), None):
-            return {"fault": fault, "error": str(error)}
+        for fault, kind in FAULTS.items():
+            if isinstance(error, kind):
+                return {"fault": fault, "error": str(error)}
         log.exception("The environment failed")
         return {"fault": "failed", "error": f"{type(error).__name__}: {brief(error)}"}
 
 
-class Proxy(Environment):
-    """The calling side."""
+class EnvironmentProxy(Environment):
+    """Stands in for an environment that runs elsewhere, and raises the faults that it reports. It is thread-safe.
 
-    _started: Prompt | None = None
+    A subclass supplies the transport, as `send`, and sets `info`.
+    """
+
+    _last_good_prompt: Prompt | None = None
 
     def send(self, route: str, request: Json) -> Json:
+        """Deliver one request to the environment, and return its response."""
         raise NotImplementedError
 
     def chat(self, prompt: Prompt) -> Chat:
+        """Return a prompt's opening messages. A failure is tried once more, and then raises BadPrompt.
+
+        If a prompt that started before fails too, the error is Unavailable: an outage must not be blamed on the
+        prompts, or it would use up the whole backlog.
+        """
         try:
-            messages = self._call("start", prompt, [])["messages"]
-        except Failed:
-            # A row that once started tells an outage, which would use up the whole backlog, from a bad row.
-            for row in filter(None, (self._started, prompt)):
-                try:
-                    messages = self._call("start", row, [])["messages"]
-                except Failed as error:
-                    if row is not prompt:
-                        raise Unavailable(f"The environment can start no prompt: {error}.") from error
-                    raise BadPrompt(f"the environment could not start it: {error}") from error
-        self._started = prompt
-        return list(messages)
+            messages = self._start(prompt)
+        except EnvironmentFailed:
+            self._raise_if_down(prompt)
+            try:
+                messages = self._start(prompt)
+            except EnvironmentFailed as error:
+                raise BadPrompt(f"the environment could not start it: {error}") from error
+        self._last_good_prompt = prompt
+        return messages
 
     def step(self, prompt: Prompt, episodes: Sequence[Episode]) -> list[Grade | Observation]:
         results = self._call("step", prompt, episodes)["results"]
-        return [Observation(**each) if "text" in each else Grade(**each) for each in results]
+        return [Observation(**result) if "text" in result else Grade(**result) for result in results]
+
+    def _raise_if_down(self, failed_prompt: Prompt) -> None:
+        """Raise Unavailable if the environment cannot start another prompt that it did start earlier."""
+        known_good = self._last_good_prompt
+        if known_good and known_good is not failed_prompt:
+            try:
+                self._start(known_good)
+            except EnvironmentFailed as error:
+                raise Unavailable(f"The environment can start no prompt: {error}.") from error
+
+    def _start(self, prompt: Prompt) -> Chat:
+        """Ask the environment, once, for a prompt's opening messages."""
+        return list(self._call("start", prompt, [])["messages"])
 
     def _call(self, route: str, prompt: Prompt, episodes: Sequence[Episode]) -> Json:
-        answered = self.send(route, {"task": task_digest(self.info), "row": prompt, "episodes": list(episodes)})
-        if "error" in answered:
-            raise FAULTS.get(answered.get("fault", ""), Failed)(answered["error"])
-        return answered
+        """Send a `start` or `step` request and return its response, or raise the fault that it reports."""
+        response = self.send(route, {"task": task_digest(self.info), "row": prompt, "episodes": list(episodes)})
+        if "error" in response:
+            raise FAULTS.get(response.get("fault", ""), EnvironmentFailed)(response["error"])
+        return response

@@ -1,4 +1,4 @@
-"""The user's own environment. Its code is imported only in processes of its own."""
+"""Loading a user's own environment. Its code is imported only in child processes, never in a trainer or a worker."""
 
 import inspect
 import pkgutil
@@ -10,56 +10,71 @@ from typing import Any
 
 import xxhash
 
-from russet.environments.config import GRADING_KEYS, PATIENT_TIMEOUT, EnvSection
-from russet.environments.hosting.adapters import adapt
-from russet.environments.hosting.calls import Failed, Json, Proxy, Request, answer
-from russet.environments.hosting.isolation import Handler, Isolated
+from russet.environments.config import DEFAULT_CALL_TIMEOUT, EnvSection, grading_settings
+from russet.environments.hosting.adapters import as_environment
+from russet.environments.hosting.calls import EnvironmentFailed, EnvironmentProxy, Json, Request, handle_request
+from russet.environments.hosting.isolation import Handler, ProcessPool
 from russet.environments.protocol import Environment, TaskInfo
 from russet.errors import UserError, brief
 
-ENTRY_POINTS = "russet.environments"
+ENTRY_POINT_GROUP = "russet.environments"
 
 
-def target_of(name: str) -> str | None:
-    """The `module:object` that a name stands for, or several with + between."""
+def import_target(name: str) -> str | None:
+    """Return the `module:object` that an `env.name` stands for, or several joined by +, or None if it names nothing.
+
+    A name that is not already in that form is looked up among installed packages' entry points.
+    """
     if re.fullmatch(r"[\w.]+:[\w.]+(\+[\w.]+:[\w.]+)*", name):
         return name
-    return next((point.value for point in entry_points(group=ENTRY_POINTS, name=name)), None)
+    return next((point.value for point in entry_points(group=ENTRY_POINT_GROUP, name=name)), None)
 
 
-def named(environment: Environment, config: EnvSection, **more: Any) -> Environment:
-    fields = {"name": config.name, "settings": config.model_dump(include=GRADING_KEYS)}
-    environment.info = environment.info.model_copy(update=fields | more)
+def fill_task_info(environment: Environment, config: EnvSection, **overrides: Any) -> Environment:
+    """Write the recipe's task name and grading settings, and any `overrides`, into an environment's `info`.
+
+    Returns the same environment.
+    """
+    fields = {"name": config.name, "settings": grading_settings(config)}
+    environment.info = environment.info.model_copy(update=fields | overrides)
     return environment
 
 
-class Custom(Proxy):
+class CustomEnvironment(EnvironmentProxy):
+    """A user's environment, run in a pool of child processes that this object owns. It is thread-safe."""
+
     def __init__(self, config: EnvSection) -> None:
-        self._timeout = config.timeout or PATIENT_TIMEOUT
-        self._processes = Isolated(host, config.model_dump(), config.processes)
+        self._timeout = config.timeout or DEFAULT_CALL_TIMEOUT
+        self._pool = ProcessPool(make_handler, config.model_dump(), config.processes)
         try:
-            if "error" in (answered := self.send("task_info", {})):
-                raise Failed(answered["error"])
-        except Failed as error:
+            response = self.send("task_info", {})
+            if "error" in response:
+                raise EnvironmentFailed(response["error"])
+        except EnvironmentFailed as error:
             self.close()
             raise UserError(f"The environment {config.name} cannot be loaded: {error}.") from error
-        self.info = TaskInfo.model_validate(answered)
+        self.info = TaskInfo.model_validate(response)
 
     def send(self, route: str, request: Json) -> Json:
+        """Run one request in a child process. Raise EnvironmentFailed if the process hangs or dies."""
         try:
-            return dict(self._processes.call([route, request], self._timeout))
+            return dict(self._pool.call([route, request], self._timeout))
         except TimeoutError as error:
-            raise Failed(f"{error}. Raise env.timeout if it needs longer") from error
+            raise EnvironmentFailed(f"{error}. Raise env.timeout if it needs longer") from error
         except ChildProcessError as error:
-            raise Failed(str(error)) from error
+            raise EnvironmentFailed(str(error)) from error
 
     def close(self) -> None:
-        self._processes.close()
+        self._pool.close()
 
 
-def host(settings: Json) -> Handler:
+def make_handler(env_section: Json) -> Handler:
+    """Load the user's environment in a child process, and return the function that answers requests for it.
+
+    If it cannot be loaded, that function answers every request with the reason.
+    """
     try:
-        environment = _load(EnvSection.model_validate(settings))
+        environment = _load(EnvSection.model_validate(env_section))
     except Exception as error:
         cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {brief(error)}"
         cure = "Install it, or give its folder" if isinstance(error, ImportError) else "Correct it"
@@ -67,34 +82,42 @@ def host(settings: Json) -> Handler:
 
     def handle(call: list[Any]) -> Json:
         route, request = call
-        return environment.info.model_dump() if route == "task_info" else answer(environment, route, Request(**request))
+        if route == "task_info":
+            return environment.info.model_dump()
+        return handle_request(environment, route, Request(**request))
 
     return handle
 
 
 def _load(config: EnvSection) -> Environment:
-    target = target_of(config.name)
-    assert target
+    """Import what `env.name` names into this process, and wrap it as an environment with a version."""
+    targets = import_target(config.name)
+    assert targets
     if config.path:
         sys.path.append(config.path)  # Last, so that a user's own types.py or random.py shadows nothing.
-    found, versions = [], []
-    for each in target.split("+"):
-        found.append(pkgutil.resolve_name(each))
-        versions.append(str(getattr(found[-1], "version", None) or _source_digest(each, found[-1])))
-    return named(adapt(found if len(found) > 1 else found[0], config.max_turns), config, version="+".join(versions))
+    objects = []
+    versions = []
+    for target in targets.split("+"):
+        imported = pkgutil.resolve_name(target)
+        objects.append(imported)
+        versions.append(str(getattr(imported, "version", None) or _source_digest(target, imported)))
+    environment = as_environment(objects if len(objects) > 1 else objects[0], config.max_turns)
+    return fill_task_info(environment, config, version="+".join(versions))
 
 
-def _source_digest(target: str, found: object) -> str:
-    """Of the module that is named and the one that defines the object, each with the whole of its package."""
-    digest, named_module = xxhash.xxh3_64(), target.partition(":")[0]
-    defining = (
-        getattr(found, "__module__", named_module)
-        if inspect.isfunction(found) or inspect.isclass(found)
-        else named_module
-    )
-    for module in dict.fromkeys((named_module, defining)):
-        top = sys.modules[module.partition(".")[0]]
-        path = Path(getattr(top, "__file__", None) or sys.modules[module].__file__ or "")
-        for file in sorted(path.parent.rglob("*.py")) if path.name == "__init__.py" else [path]:
+def _source_digest(target: str, imported: object) -> str:
+    """Hash the source of the module that `target` names and of the one that defines the object.
+
+    A module that is part of a package stands for all of that package's Python files.
+    """
+    modules = [target.partition(":")[0]]
+    if inspect.isfunction(imported) or inspect.isclass(imported):
+        modules.append(imported.__module__)
+    digest = xxhash.xxh3_64()
+    for module in dict.fromkeys(modules):
+        top_level = sys.modules[module.partition(".")[0]]
+        path = Path(getattr(top_level, "__file__", None) or sys.modules[module].__file__ or "")
+        files = sorted(path.parent.rglob("*.py")) if path.name == "__init__.py" else [path]
+        for file in files:
             digest.update(file.read_bytes().replace(b"\r\n", b"\n"))
     return digest.hexdigest()

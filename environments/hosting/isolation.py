@@ -1,4 +1,8 @@
-"""Calls made in other processes, where they have a main thread of their own and can be ended when they hang."""
+"""A pool of child processes, in which each call runs on a main thread and is killed if it hangs.
+
+concurrent.futures and multiprocessing do not serve here: their pools cannot kill one hung call and leave the others
+running, and their children import the parent's main script again.
+"""
 
 import faulthandler
 import os
@@ -16,91 +20,112 @@ from typing import Any
 import orjson
 
 Handler = Callable[[Any], Any]
-STARTUP = 300.0
+"""Turns a request into a response, in a child process. Both must be JSON values."""
+STARTUP_TIMEOUT = 300.0
 """Seconds that a process has for its imports. They do not count against a call."""
 
 
 class _Process:
+    """One child process, in a process group of its own, and the socket to it. One thread calls it at a time."""
+
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
             # What it prints goes to standard error, and so stays out of any JSON output.
-            self.popen = subprocess.Popen(
+            self._popen = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=[theirs.fileno()], process_group=0
             )
         self._connection = Connection(ours.detach())
 
-    def ask(self, request: Any, seconds: float) -> Any:
+    def call(self, request: Any, timeout: float) -> Any:
+        """Send a request and return its response. Raise TimeoutError, or ChildProcessError if the process dies."""
         try:
-            self._connection.send_bytes(orjson.dumps([request, seconds]))
-            if self._connection.poll(seconds):
+            self._connection.send_bytes(orjson.dumps([request, timeout]))
+            if self._connection.poll(timeout):
                 return orjson.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
-            raise ChildProcessError(f"its process died with status {self.popen.wait()}") from None
-        raise TimeoutError(f"it took over {seconds:g} s")
+            raise ChildProcessError(f"its process died with status {self._popen.wait()}") from None
+        raise TimeoutError(f"it took over {timeout:g} s")
 
     def kill(self) -> None:
-        """With whatever it has started."""
+        """Kill the process and any that it started. The socket stays open, so this is safe during another's call."""
         with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a group that has ended.
-            os.killpg(self.popen.pid, signal.SIGKILL)
-        self.popen.wait()
+            os.killpg(self._popen.pid, signal.SIGKILL)
+        self._popen.wait()
 
-    def end(self) -> None:
+    def close(self) -> None:
+        """Kill the process and close the socket to it."""
         self.kill()
         self._connection.close()
 
 
-class Isolated:
-    """Processes that each call `factory(setting)` once, and pass requests to what it returns. All is JSON."""
+class ProcessPool:
+    """Runs calls in up to `size` child processes, which it starts on demand and owns. It is thread-safe.
 
-    def __init__(self, factory: Callable[[Any], Handler], setting: Any, most: int) -> None:
-        self._greeting = [f"{factory.__module__}:{factory.__name__}", setting]
-        self._turns = threading.Semaphore(most)
+    Each process calls `make_handler(argument)` once, and passes every request to the function that this returns.
+    `make_handler` must be a module's top-level function, and `argument` a JSON value.
+    """
+
+    def __init__(self, make_handler: Callable[[Any], Handler], argument: Any, size: int) -> None:
+        self._setup_request = [f"{make_handler.__module__}:{make_handler.__name__}", argument]
+        self._slots = threading.Semaphore(size)
         self._idle: list[_Process] = []
         self._all: set[_Process] = set()
         self._closed = False
 
-    def call(self, request: Any, seconds: float) -> Any:
-        """Raises TimeoutError or ChildProcessError, after which the next call gets a new process."""
-        with self._turns:
+    def call(self, request: Any, timeout: float) -> Any:
+        """Wait for a free process, run a request in it, and return the response.
+
+        If that takes over `timeout` seconds or the process dies, this raises TimeoutError or ChildProcessError, and a
+        later call starts a new process.
+        """
+        with self._slots:
             if self._closed:
                 raise ChildProcessError("the environment is closed")
             try:
-                process, fresh = self._idle.pop(), False
+                process = self._idle.pop()
+                is_new = False
             except IndexError:
-                self._all.add(process := _Process())
-                fresh = True
+                process = _Process()
+                self._all.add(process)
+                is_new = True
             try:
-                if fresh:
-                    process.ask(self._greeting, STARTUP)
-                answer = process.ask(request, seconds)
+                if is_new:
+                    process.call(self._setup_request, STARTUP_TIMEOUT)
+                response = process.call(request, timeout)
             except BaseException:
                 self._all.discard(process)
-                process.end()
+                process.close()
                 raise
             self._idle.append(process)
-            return answer
+            return response
 
     def close(self) -> None:
+        """Kill every process. Calls in progress, and any later ones, raise ChildProcessError."""
         self._closed = True
         for process in list(self._all):
             process.kill()
 
 
-def _serve(connection: Connection) -> None:
+def _serve_requests(connection: Connection) -> None:
+    """Answer the parent's requests for ever, as a child's main loop. The first request sets up the handler."""
     handler = None
     while True:
-        request, seconds = orjson.loads(connection.recv_bytes())
-        # In case the parent is killed meanwhile. This watchdog works while C code holds Python's lock.
-        faulthandler.dump_traceback_later(seconds + 5, exit=True)
-        answer = handler(request) if handler else None
-        handler = handler or pkgutil.resolve_name(request[0])(request[1])
+        request, timeout = orjson.loads(connection.recv_bytes())
+        # This ends a hung call whose parent was killed meanwhile. It works even while C code holds the GIL.
+        faulthandler.dump_traceback_later(timeout + 5, exit=True)
+        if handler:
+            response = handler(request)
+        else:
+            make_handler, argument = request
+            handler = pkgutil.resolve_name(make_handler)(argument)
+            response = None
         faulthandler.cancel_dump_traceback_later()
         sys.stdout.flush()
-        connection.send_bytes(orjson.dumps(answer))
+        connection.send_bytes(orjson.dumps(response))
 
 
 if __name__ == "__main__":
     with suppress(EOFError, ConnectionError):
-        _serve(Connection(int(sys.argv[1])))
+        _serve_requests(Connection(int(sys.argv[1])))

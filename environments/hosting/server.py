@@ -1,136 +1,116 @@
-"""An environment behind HTTP."""
+"""The task server that `russet serve` runs: one environment, and its retriever if it has one, behind HTTP."""
 
+import asyncio
 import hmac
 import ipaddress
 import logging
-import socket
-import socketserver
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler
-from typing import Any
 
 import orjson
+from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
 from russet.environments.builtin.search import Search
-from russet.environments.hosting.calls import Json, Request, answer
+from russet.environments.hosting.calls import Json, Request, handle_request
 from russet.environments.hosting.client import KEY_VARIABLE
 from russet.environments.protocol import Environment
 from russet.errors import UserError, brief
 from russet.files.journal import Journal
 from russet.http.addresses import join_address, split_address
+from russet.http.server import listen, read_body, serve
 
 log = logging.getLogger(__name__)
 
 ADDRESS = "127.0.0.1:7478"
-LARGEST_REQUEST = 32 << 20
-_STATUSES = {"bad_prompt": 422, "bad_reward": 500, "failed": 500, "unavailable": 503}
+MAX_REQUEST_BYTES = 32 << 20
+_FAULT_STATUSES = {"bad_prompt": 422, "bad_reward": 500, "failed": 500, "unavailable": 503}
+_NO_ROUTE = {"error": "There is no such route."}
 
 
-class _Query(BaseModel):
+class _SearchRequest(BaseModel):
+    """The body of POST /search."""
+
     query: str
     count: int = Field(3, ge=1, le=100)
 
 
-class _Server(socketserver.ThreadingTCPServer):
-    allow_reuse_address = daemon_threads = True
-    request_queue_size = 1024
+class _TaskServer:
+    """The task server's routes. `handle` runs on the event loop, and calls the environment in a pool of threads."""
 
-    def __init__(self, host: str, port: int, environment: Environment, key: str | None, traces: Journal | None) -> None:
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self.environment, self.key, self._traces, self._tracing = environment, key, traces, threading.Lock()
-        super().__init__((host, port), _Handler)
+    def __init__(self, environment: Environment, key: str | None, traces: Journal | None) -> None:
+        self._environment = environment
+        self._key = key
+        self._traces = traces
+        self._traces_lock = threading.Lock()
 
-    def post(self, route: str, body: bytes) -> tuple[int, Json]:
-        retriever = self.environment.retriever if isinstance(self.environment, Search) else None
-        request: Request | _Query
+    async def handle(self, request: web.Request) -> web.Response:
+        """Answer one HTTP request, in JSON."""
+        status, response = await self._route(request)
+        return web.Response(status=status, body=orjson.dumps(response), content_type="application/json")
+
+    async def _route(self, request: web.Request) -> tuple[int, Json]:
+        """Check a request's key and size, and return the status and JSON that its route gives."""
+        if request.method != "POST" and request.path == "/health":
+            return 200, {"status": "ok"}
+        given = request.headers.get("Authorization", "").encode(errors="surrogateescape")
+        if self._key and not hmac.compare_digest(given, f"Bearer {self._key}".encode()):
+            return 401, {"error": "Send the API key, as Authorization: Bearer KEY."}
+        if request.method != "POST":
+            task_info = {"format": 1, "task": self._environment.info.model_dump()}
+            return (200, task_info) if request.path == "/task_info" else (404, _NO_ROUTE)
+        body = await read_body(request, MAX_REQUEST_BYTES)
+        if body is None:
+            return 413, {"error": f"Send a Content-Length of at most {MAX_REQUEST_BYTES >> 20} MB."}
+        try:
+            return await asyncio.to_thread(self._post, request.path[1:], body)
+        except ValidationError as error:
+            return 400, {"error": f"The request cannot be read: {brief(error)}."}
+
+    def _post(self, route: str, body: bytes) -> tuple[int, Json]:
+        """Run a `start`, `step` or `search` call, trace it, and return its status and JSON. It blocks."""
+        retriever = self._environment.retriever if isinstance(self._environment, Search) else None
+        request: Request | _SearchRequest
         if route in ("start", "step"):
             request = Request.model_validate_json(body)
-            answered = answer(self.environment, route, request)
+            response = handle_request(self._environment, route, request)
         elif route == "search" and retriever:
-            request = _Query.model_validate_json(body)
-            found = retriever.search(request.query, request.count)
-            answered = {"index": retriever.digest, "passages": [passage.model_dump() for passage in found]}
+            request = _SearchRequest.model_validate_json(body)
+            passages = retriever.search(request.query, request.count)
+            response = {"index": retriever.digest, "passages": [passage.model_dump() for passage in passages]}
         else:
-            return 404, {"error": "There is no such route."}
+            return 404, _NO_ROUTE
         if self._traces:
-            asked = request.model_dump(exclude={"task": True, "episodes": {"__all__": {"tokens"}}})
+            traced = request.model_dump(exclude={"task": True, "episodes": {"__all__": {"tokens"}}})
             try:
-                with self._tracing:
-                    self._traces.append({"time": time.time(), "route": route, "request": asked, "answer": answered})
+                with self._traces_lock:
+                    self._traces.append({"time": time.time(), "route": route, "request": traced, "answer": response})
             except (OSError, TypeError) as error:
                 log.warning("A trace could not be written: %s.", brief(error))
-        return _STATUSES.get(answered.get("fault", ""), 200), answered
-
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        log.debug("A request failed", exc_info=True)
-
-
-class _Handler(BaseHTTPRequestHandler):
-    server: _Server
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-    timeout = 60
-
-    def do_GET(self) -> None:
-        if self.path == "/health":
-            self._reply(200, {"status": "ok"})
-        elif self._admitted():
-            found = self.path == "/task_info"
-            info = {"format": 1, "task": self.server.environment.info.model_dump()}
-            self._reply(200 if found else 404, info if found else {"error": "There is no such route."})
-
-    def do_POST(self) -> None:
-        if not self._admitted():
-            return None
-        length = self.headers.get("Content-Length", "")
-        if not (length.isdecimal() and len(length) < 12 and int(length) <= LARGEST_REQUEST):
-            return self._reply(413, {"error": f"Send a Content-Length of at most {LARGEST_REQUEST >> 20} MB."})
-        try:
-            return self._reply(*self.server.post(self.path[1:], self.rfile.read(int(length))))
-        except ValidationError as error:
-            return self._reply(400, {"error": f"The request cannot be read: {brief(error)}."})
-
-    def log_message(self, format: str, *arguments: Any) -> None:
-        """Traces are the log."""
-
-    def _admitted(self) -> bool:
-        key, given = self.server.key, self.headers.get("Authorization", "")
-        if key and not hmac.compare_digest(given.encode(), f"Bearer {key}".encode()):
-            self._reply(401, {"error": "Send the API key, as Authorization: Bearer KEY."})
-            return False
-        return True
-
-    def _reply(self, status: int, answered: Json) -> None:
-        body = orjson.dumps(answered)
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
-        if status in (401, 413):  # The request's body is still unread.
-            self.send_header("Connection", "close")
-        self.end_headers()
-        self.wfile.write(body)
+        return _FAULT_STATUSES.get(response.get("fault", ""), 200), response
 
 
 @contextmanager
 def serve_environment(
     environment: Environment, address: str, key: str | None, traces: Journal | None = None
 ) -> Iterator[str]:
-    """Yields the server's URL."""
+    """Serve an environment at HOST:PORT until the block ends, and yield the server's URL.
+
+    Clients must send `key`, which may be None only on a loopback address. Each call is appended to `traces`.
+    """
     host, port = split_address(address)
     try:
-        server = _Server(host, port, environment, key, traces)
+        listener = listen(host, port)
     except OSError as error:
         raise UserError(f"Cannot listen on {address}: {brief(error)}. Give another --listen.") from error
-    with server:
-        bound, port = server.socket.getsockname()[:2]
-        if not key and not ipaddress.ip_address(bound).is_loopback:
-            raise UserError(f"Other machines can reach {address}, so it needs an API key. Set {KEY_VARIABLE}.")
-        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-        try:
-            yield f"http://{join_address(host, port)}"
-        finally:
-            server.shutdown()
+    bound_host, port = listener.getsockname()[:2]
+    if not key and not ipaddress.ip_address(bound_host).is_loopback:
+        listener.close()
+        raise UserError(f"Other machines can reach {address}, so it needs an API key. Set {KEY_VARIABLE}.")
+    handle = _TaskServer(environment, key, traces).handle
+    app = web.Application()
+    app.add_routes([web.get("/{route:.*}", handle), web.post("/{route:.*}", handle)])
+    with serve(app, listener):
+        yield f"http://{join_address(host, port)}"

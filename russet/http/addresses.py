@@ -1,9 +1,10 @@
-"""HOST:PORT, as flags and URLs write it."""
+"""Parsing and formatting HOST:PORT addresses, including IPv6 hosts in brackets."""
 
 from russet.errors import UserError
 
 
 def split_address(address: str) -> tuple[str, int]:
+    """Parse HOST:PORT into a host without brackets and a port. An empty host means 127.0.0.1."""
     host, _, port = address.rpartition(":")
     if not (port.isascii() and port.isdigit() and int(port) < 65536) or "/" in host:
         raise UserError(f"{address} is not an address. Write it as HOST:PORT, such as 127.0.0.1:7477.")
@@ -11,4 +12,5 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def join_address(host: str, port: int) -> str:
+    """Format a host and a port as HOST:PORT, with brackets around an IPv6 host."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,23 +1,112 @@
-"""Calling a JSON API over HTTP, from any number of threads."""
+"""Every HTTP request that russet makes itself: JSON calls, webhooks and downloads.
 
+All of them follow HTTP_PROXY, HTTPS_PROXY and NO_PROXY, and trust either the system's certificate store or one pinned
+certificate. requests is slow to import, so a module that every command loads imports this one only where it is used.
+"""
+
+import functools
 import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.client import IncompleteRead
 from typing import Any
 
 import orjson
+import requests
 import truststore
 import urllib3
+from urllib3 import Retry
 
 from russet.errors import UserError, brief
 
-LARGEST_ANSWER = 64 << 20
+MAX_RESPONSE_BYTES = 64 << 20
+CONNECT_TIMEOUT = 10
+WEBHOOK_TIMEOUT = 10
+DOWNLOAD_TIMEOUT = 30
+_JSON_HEADERS = {"Content-Type": "application/json"}
+
+RETRY_ONCE = Retry(total=1, allowed_methods=None, respect_retry_after_header=False, raise_on_status=False)
+"""Sends a request again if its connection fails, since the server may have closed one that was kept alive."""
+_RETRY_BUSY = RETRY_ONCE.new(status_forcelist=(429, 500, 502, 503, 504))
+RETRY_WHILE_BUSY = _RETRY_BUSY.new(total=5, connect=1, read=1, other=1, status=4, backoff_factor=1.5)
+"""Also makes up to five tries, over about 20 seconds, while the server is overloaded or rate-limiting."""
+_RETRY_WEBHOOK = _RETRY_BUSY.new(total=3, backoff_factor=0.5)
 
 
-class NoAnswer(UserError):
-    """The server could not be reached, or did not send JSON."""
+class RequestFailed(UserError):
+    """A request got no usable response. The message has no key, URL path or signature beyond a server's base URL."""
+
+
+@functools.cache
+def _tls_context(certificate: str | None) -> ssl.SSLContext:
+    """Return a context that trusts only the certificate in the given file, or the system's store if there is none."""
+    if not certificate:
+        return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # python.org's builds for macOS ship no certificates.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(certificate)
+    return context
+
+
+class _Adapter(requests.adapters.HTTPAdapter):
+    """A thread-safe connection pool that verifies servers with `_tls_context` in place of certifi's authorities."""
+
+    def __init__(self, retry: Retry, certificate: str | None) -> None:
+        super().__init__(pool_maxsize=32, max_retries=retry)
+        self._certificate = certificate
+
+    def build_connection_pool_key_attributes(self, request: Any, verify: Any, cert: Any = None) -> Any:
+        host, _ = super().build_connection_pool_key_attributes(request, verify, cert)
+        return host, {"ssl_context": _tls_context(self._certificate)}
+
+    def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
+        """Do nothing. The base class would add certifi's authorities to the context, even to a pinned one."""
+
+
+class _Session(requests.Session):
+    """Sends requests with one retry policy and one source of trust. Any number of threads may share it."""
+
+    def __init__(self, retry: Retry, certificate: str | None = None, follow_redirects: bool = False) -> None:
+        super().__init__()
+        self._follow_redirects = follow_redirects
+        for scheme in ("http://", "https://"):
+            self.mount(scheme, _Adapter(retry, certificate))
+
+    def get_redirect_target(self, resp: requests.Response) -> str | None:
+        """Return the URL to go to next, if any. `allow_redirects=False` would read a redirect's body without limit."""
+        return super().get_redirect_target(resp) if self._follow_redirects else None
+
+    @contextmanager
+    def open(
+        self, url: str, headers: dict[str, str], body: bytes | None, timeout: float | tuple[float, float]
+    ) -> Iterator[urllib3.HTTPResponse]:
+        """POST `body`, or GET if it is None, and yield the unread response. A network error raises RequestFailed."""
+        try:
+            # Not `self.request`, which would add cookies, ask for gzip, and replace the key with a login from ~/.netrc.
+            request = requests.Request("GET" if body is None else "POST", url, headers, data=body).prepare()
+            with self.send(request, stream=True, timeout=timeout) as response:
+                yield response.raw
+        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+            raise RequestFailed(_describe(error)) from None
+
+
+def _describe(error: BaseException) -> str:
+    """Word a network error by its root cause. The errors that wrap it quote the URL, which may hold a secret."""
+    if isinstance(error, requests.exceptions.InvalidURL | requests.exceptions.MissingSchema):
+        return "its URL, or its proxy's, is not valid"
+    where = " (at the proxy; NO_PROXY lists hosts to reach directly)"
+    suffix = where if isinstance(error, requests.exceptions.ProxyError) else ""
+    while not (isinstance(error, OSError) and error.errno) and (cause := error.__cause__ or error.__context__):
+        error = cause
+    return ("the connection closed early" if isinstance(error, IncompleteRead) else brief(error)) + suffix
 
 
 class JsonClient:
-    def __init__(self, url: str, key: str | None, timeout: float) -> None:
+    """Calls the JSON API at one base URL, with an optional bearer key. It owns a connection pool, and is thread-safe.
+
+    It follows no redirect, since that would carry the key elsewhere.
+    """
+
+    def __init__(self, url: str, key: str | None, timeout: float, retry: Retry = RETRY_ONCE) -> None:
         try:
             parts = urllib3.util.parse_url(url)
         except ValueError:
@@ -27,55 +116,52 @@ class JsonClient:
         if key and not (key.isascii() and key.isprintable()):
             raise UserError("An API key is plain ASCII on one line. Correct it.")
         self._url = url.rstrip("/")
-        self._pool = urllib3.PoolManager(
-            maxsize=32,
-            headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {}),
-            timeout=urllib3.Timeout(connect=10, read=timeout),
-            # Once more, since a kept connection may have been closed. A redirect would carry the key elsewhere.
-            retries=urllib3.Retry(total=1, allowed_methods=None, redirect=False, respect_retry_after_header=False),
-            ssl_context=truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-        )
+        self._headers = _JSON_HEADERS | ({"Authorization": f"Bearer {key}"} if key else {})
+        self._timeout = (CONNECT_TIMEOUT, timeout)
+        self._session = _Session(retry)
 
     def __str__(self) -> str:
         return self._url
 
-    def ask(self, route: str, request: dict[str, Any] | None = None) -> tuple[int, dict[str, Any]]:
-        """POST the request, or GET with none. Returns the status, and the answer if it is a JSON object."""
-        method, body = ("GET", None) if request is None else ("POST", orjson.dumps(request))
+    def call(self, route: str, request: dict[str, Any] | None = None) -> tuple[int, dict[str, Any]]:
+        """POST `request` to a route, or GET the route if it is None. Return the status and the response's JSON object.
+
+        An error status that comes without JSON gives an empty object. Any other failure raises RequestFailed.
+        """
+        body = None if request is None else orjson.dumps(request)
         try:
-            response = self._pool.request(
-                method, f"{self._url}/{route}", body=body, redirect=False, preload_content=False
-            )
-            if len(data := response.read(LARGEST_ANSWER + 1)) > LARGEST_ANSWER:
-                response.close()
-        except (urllib3.exceptions.HTTPError, OSError) as error:
-            cause = brief(getattr(error, "reason", None) or error).rpartition("): ")[2]
-            raise NoAnswer(f"Cannot reach {self}: {cause}.") from error
+            with self._session.open(f"{self._url}/{route}", self._headers, body, self._timeout) as response:
+                data = response.read(MAX_RESPONSE_BYTES + 1, decode_content=True)
+        except RequestFailed as error:
+            raise RequestFailed(f"Cannot reach {self}: {error}.") from None
         try:
             return response.status, dict(orjson.loads(data))
         except (ValueError, TypeError):
             if response.status == 200:
-                raise NoAnswer(f"{self} did not answer with JSON.") from None
+                raise RequestFailed(f"{self} did not answer with JSON.") from None
             return response.status, {}
 
 
-def post(url: str, body: bytes) -> None:
-    """With a few tries. The URL may be a secret, and stays out of the error."""
-    retries = urllib3.Retry(
-        3,
-        backoff_factor=0.5,
-        allowed_methods=None,
-        status_forcelist=(429, 500, 502, 503, 504),
-        respect_retry_after_header=False,
-        raise_on_status=False,
-    )
+def post_webhook(url: str, body: bytes) -> None:
+    """POST a JSON body, with a few retries, or raise RequestFailed. The URL may be a secret, so errors leave it out."""
     try:
-        with urllib3.PoolManager(ssl_context=truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)) as pool:
-            headers = {"Content-Type": "application/json"}
-            status = pool.request(
-                "POST", url, body=body, headers=headers, timeout=10, retries=retries, redirect=False
-            ).status
-    except (urllib3.exceptions.HTTPError, OSError, ValueError):
-        raise NoAnswer("its server cannot be reached") from None
+        with _Session(_RETRY_WEBHOOK) as session, session.open(url, _JSON_HEADERS, body, WEBHOOK_TIMEOUT) as response:
+            status = response.status
+    except (RequestFailed, ValueError):
+        raise RequestFailed("its server cannot be reached") from None
     if status >= 300:
-        raise NoAnswer(f"its server answered {status}")
+        raise RequestFailed(f"its server answered {status}")
+
+
+@contextmanager
+def open_download(url: str, offset: int, certificate: str | None) -> Iterator[urllib3.HTTPResponse]:
+    """GET a URL from byte `offset` on, and yield the unread response. Its status is 206 if the server skipped ahead.
+
+    It makes one try, and raises RequestFailed if the connection fails or is cut.
+    """
+    headers = {"Range": f"bytes={offset}-"} if offset else {}
+    with (
+        _Session(RETRY_ONCE.new(total=0), certificate, follow_redirects=True) as session,
+        session.open(url, headers, None, DOWNLOAD_TIMEOUT) as response,
+    ):
+        yield response

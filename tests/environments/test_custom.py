@@ -1,6 +1,7 @@
 """Users' own environments, directly and behind the task server."""
 
 import http.client
+import os
 from contextlib import ExitStack, closing
 
 import orjson
@@ -9,7 +10,7 @@ import pytest
 
 from russet.environments.builtin.quickstart import Quickstart
 from russet.environments.config import EnvSection
-from russet.environments.hosting.calls import Failed
+from russet.environments.hosting.calls import EnvironmentFailed
 from russet.environments.hosting.server import serve_environment
 from russet.environments.protocol import BadPrompt, BadReward, Episode, Grade, Observation, Unavailable, checked_step
 from russet.environments.registry import load_environment
@@ -100,7 +101,7 @@ def test_an_entry_point_names_an_environment(load, tmp_path, monkeypatch):
     (info / "METADATA").write_text("Name: mine\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[russet.environments]\nchess = mine:Wild\n")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     assert load("chess").chat({"prompt": "text"}) == [{"role": "user", "content": "hi"}]
 
 
@@ -112,9 +113,9 @@ def test_every_fault_of_a_users_code_is_named_and_the_next_call_works(load, tmp_
             ("none", BadReward, "returned None"),
             ("nan", BadReward, "returned nan"),
             ("dict", BadReward, "returned {'score': 1}"),
-            ("raise", Failed, "KeyError: 'raise'"),
-            ("hang", Failed, "took over 1 s"),
-            ("die", Failed, "status 3"),
+            ("raise", EnvironmentFailed, "KeyError: 'raise'"),
+            ("hang", EnvironmentFailed, "took over 1 s"),
+            ("die", EnvironmentFailed, "status 3"),
         ]:
             with pytest.raises(error, match=message):
                 stepped(wild, row, reply)
@@ -132,7 +133,7 @@ def test_every_fault_of_a_users_code_is_named_and_the_next_call_works(load, tmp_
         assert stepped(wild, row, "more") == [Grade(0, "unfinished")]
 
         (tmp_path / "mine.py").write_text(MODULE + "# Edited.")
-        with pytest.raises(Failed):
+        with pytest.raises(EnvironmentFailed):
             stepped(wild, row, "die")
         with pytest.raises(Unavailable, match="changed"):
             stepped(wild, row, "ok")

@@ -55,7 +55,9 @@ def test_a_gold_that_is_not_a_number_is_refused():
 
 def test_every_gsm8k_gold_grades_itself_and_not_its_successor():
     for split in ("train", "test"):
-        for row in map(orjson.loads, public(f"gsm8k/{split}.jsonl").read_bytes().splitlines()):
+        lines = public(f"gsm8k/{split}.jsonl").read_bytes().splitlines()
+        assert len(lines) > 1000
+        for row in map(orjson.loads, lines):
             gold = int(row["answer"].split("####")[1].replace(",", ""))
             assert [reward(row["answer"], f"<answer>{n}</answer>") for n in (gold, gold + 1)] == [1, 0]
 
@@ -93,7 +95,7 @@ def test_held_out_prompts_are_new_combinations_of_the_same_words():
         return {frozenset(row["prompt"].split(": ")[1].split("?")[0].split(", ")) for row in rows}
 
     held_out, training = combinations(True, 0), combinations(False, 3)
-    assert (len(set(ANIMALS)), len(set(OBJECTS)), len(held_out)) == (20, 24, 200)
+    assert (len(set(ANIMALS)), len(set(OBJECTS)), len(held_out), len(training)) == (20, 24, 200, 2000)
     assert held_out == combinations(True, 3)
     assert not held_out & training
     assert all(len(words & set(ANIMALS)) == 1 and len(words & set(OBJECTS)) == 4 for words in held_out | training)

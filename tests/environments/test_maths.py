@@ -74,7 +74,7 @@ def test_each_kind_of_call_gets_its_reward(maths, completion, grade):
 )
 def test_latex_arrives_whole_whether_or_not_its_backslashes_were_escaped(latex):
     for completion in (qwen(latex), raw(f'{{"answer":"{latex}"}}'), lfm2(f'math_submit(answer="{latex}")')):
-        assert last_call(completion, {}).text("answer") == latex
+        assert last_call(completion, {}).argument_text("answer") == latex
 
 
 @given(st.lists(st.sampled_from([*'{}[]()":,=\\ \0', "name", "arguments", "f", "1", "<function=f>", "</function>"])))

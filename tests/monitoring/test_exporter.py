@@ -1,8 +1,10 @@
+from urllib.request import Request, urlopen
+
 import pytest
 
 from russet.errors import UserError
 from russet.host.redis_server import free_port
-from russet.monitoring.exporter import MOST_WORKERS, WORKER_EXPIRY, families, serve_metrics
+from russet.monitoring.exporter import MAX_WORKERS, WORKER_EXPIRY, metric_families, serve_metrics
 from russet.queues.client_channel import Snapshot, snapshot
 from russet.queues.connection import connect
 from russet.queues.keys import Keys
@@ -11,7 +13,9 @@ from russet.queues.trainer_channel import Outgoing, TrainerChannel
 
 
 def samples(taken, name, now=0.0):
-    return [sample for family in families(taken, now) for sample in family.samples if sample.name == f"russet_{name}"]
+    return [
+        sample for family in metric_families(taken, now) for sample in family.samples if sample.name == f"russet_{name}"
+    ]
 
 
 def test_a_departed_workers_series_expire_and_its_work_stays_in_the_totals():
@@ -26,10 +30,10 @@ def test_a_departed_workers_series_expire_and_its_work_stays_in_the_totals():
 
 
 def test_labels_are_bounded_in_number_and_length():
-    workers = [WorkerSummary(id=str(number), name="n" * 200, present=True) for number in range(MOST_WORKERS + 5)]
+    workers = [WorkerSummary(id=str(number), name="n" * 200, present=True) for number in range(MAX_WORKERS + 5)]
     taken = Snapshot([Summary(run="r", workers=workers)])
-    assert [len(sample.labels["name"]) for sample in samples(taken, "worker_info")] == [80] * MOST_WORKERS
-    assert samples(taken, "workers")[0].value == MOST_WORKERS + 5
+    assert [len(sample.labels["name"]) for sample in samples(taken, "worker_info")] == [80] * MAX_WORKERS
+    assert samples(taken, "workers")[0].value == MAX_WORKERS + 5
 
 
 def test_a_dead_trainers_counters_are_still_served_from_redis(redis_url, run_id):
@@ -45,9 +49,18 @@ def test_a_dead_trainers_counters_are_still_served_from_redis(redis_url, run_id)
 
 
 def test_a_scrape_says_when_redis_is_down():
-    assert [sample.value for sample in samples(snapshot(connect(f"redis://127.0.0.1:{free_port()}")), "redis_up")] == [
-        0
-    ]
+    taken = snapshot(connect(f"redis://127.0.0.1:{free_port()}"))
+    assert [sample.value for sample in samples(taken, "redis_up")] == [0]
+
+
+def test_a_scrape_is_in_the_plain_text_format_whatever_it_accepts():
+    headers = {"Accept": "application/openmetrics-text;version=1.0.0", "Accept-Encoding": "gzip"}
+    with (
+        serve_metrics(lambda: Snapshot([Summary(run="r", steps=3)]), "127.0.0.1:0") as url,
+        urlopen(Request(url, headers=headers), timeout=30) as response,
+    ):
+        assert response.headers["Content-Type"] == "text/plain; version=0.0.4; charset=utf-8"
+        assert b'\nrusset_step{run="r"} 3.0\n' in response.read()
 
 
 def test_a_taken_port_is_an_error_only_if_it_was_asked_for():

@@ -1,0 +1,80 @@
+"""Running an aiohttp application in a background thread of a program that is otherwise synchronous.
+
+aiohttp is slow to import, so a module that commands load without serving imports this one only where it is used.
+"""
+
+import asyncio
+import logging
+import socket
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+IDLE_TIMEOUT = 60.0
+"""Seconds that a connection may stay silent, before or between requests or within a body, until it is closed."""
+BACKLOG = 1024
+MAX_BLOCKING_CALLS = 256
+"""Threads for handlers' `asyncio.to_thread` calls. Those mostly wait on other processes, so cores are no guide."""
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """Return False for the log record of a client that sent bad HTTP or hung up, which is not worth a traceback."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | ConnectionError))
+
+
+log = logging.getLogger(__name__)
+log.addFilter(_is_our_fault)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Return a socket that listens at the address, or raise OSError. Port 0 takes any free port."""
+    if ":" in host:
+        return socket.create_server((host, port), family=socket.AF_INET6, dualstack_ipv6=socket.has_dualstack_ipv6())
+    return socket.create_server((host, port))
+
+
+@contextmanager
+def serve(app: web.Application, listener: socket.socket) -> Iterator[None]:
+    """Serve `app` on a listening socket until the block ends.
+
+    Handlers share one event loop, so they pass blocking work to `asyncio.to_thread`. Leaving the block closes the
+    socket and drops any requests in progress.
+    """
+    runner = web.AppRunner(
+        app,
+        logger=log,
+        access_log=None,
+        keepalive_timeout=IDLE_TIMEOUT,
+        shutdown_timeout=0.1,
+        auto_decompress=False,  # Or a declared length would not bound a body.
+        lingering_time=2,  # How long the unread body of a refused request is drained.
+    )
+    with listener, closing(asyncio.new_event_loop()) as loop:
+        loop.set_default_executor(ThreadPoolExecutor(MAX_BLOCKING_CALLS, "http"))
+        thread = threading.Thread(target=loop.run_forever, name="http", daemon=True)
+        thread.start()
+        try:
+            asyncio.run_coroutine_threadsafe(runner.setup(), loop).result()
+            asyncio.run_coroutine_threadsafe(web.SockSite(runner, listener, backlog=BACKLOG).start(), loop).result()
+            yield
+        finally:
+            asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join()
+
+
+async def read_body(request: web.Request, max_bytes: int) -> bytes | None:
+    """Return a request's body, or None unless it declares a length of at most `max_bytes`. A stalled one gets a 408."""
+    if request.content_length is None or request.content_length > max_bytes:
+        return None
+    chunks = []
+    try:
+        while chunk := await asyncio.wait_for(request.content.readany(), IDLE_TIMEOUT):
+            chunks.append(chunk)
+    except TimeoutError:
+        raise web.HTTPRequestTimeout from None
+    return b"".join(chunks)
