@@ -1,8 +1,10 @@
-"""The dispatcher as the trainer sees it: blocking calls, and the decision that a run has ended."""
+"""The one owner of a run's dispatch state, and of the lock that guards it."""
 
+import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -10,219 +12,399 @@ from typing import Any
 from russet.environments.protocol import Prompt
 from russet.files.journal import Journal
 from russet.producers.dispatch.dispatcher import Dispatcher
-from russet.producers.dispatch.evaluation import Evaluation
+from russet.producers.dispatch.evaluation import EvaluationLedger
+from russet.producers.dispatch.planner import Planner
 from russet.queues.batches import Batch, Ending
+from russet.queues.keys import OPERATOR, credential_of
+from russet.queues.messages import Heartbeat, Job, Payload, Receipt
 from russet.queues.records import Group
-from russet.queues.summary import Summary
+from russet.queues.summary import StoredVersion, Summary
 from russet.queues.verdicts import Rejected
 
-POLL = 0.2
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.2
+SUSPENDED_SECONDS = 5.0
+"""A gap this long between two rounds of planning means that this process was not running."""
+READ_AT_ONCE = 64
+
+Audit = Callable[[Group], bool]
+"""Verifies a group. Raises Rejected, or returns whether the pass was conclusive."""
 
 
 @dataclass(frozen=True)
-class Patience:
+class StopRules:
+    """When a run stops waiting."""
+
     max_idle: float
-    evaluation: float
+    """Seconds without a usable group, while prompts wait, after which the run ends."""
+    evaluation_timeout: float
+    open_ended: bool
+    """The run has no prompts of its own, so running out of them does not end it."""
 
 
 class Coordinator:
-    """Every thread that touches the dispatcher holds `changed`."""
+    """Makes the dispatcher safe to share between threads, and decides when the run has ended.
+
+    It owns the dispatcher, the planner, the live summary and the one lock over them, and lets none of them out. The
+    training thread makes the blocking calls. `RedisIO`'s threads bring messages in and carry jobs out, and the
+    publisher's thread announces versions. No network call is made under the lock.
+    """
 
     def __init__(
         self,
         dispatcher: Dispatcher,
         summary: Summary,
-        held_out: Sequence[tuple[Prompt, list[int]]],
-        patience: Patience,
+        held_out: Sequence[tuple[Prompt, Payload]],
+        rules: StopRules,
         failures: Journal,
-        open_ended: bool,
-        explain: Callable[[Summary], str],
+        explain_stall: Callable[[Summary], str],
     ) -> None:
-        self.dispatcher = dispatcher
-        self.changed = threading.Condition()
-        self.changes = 0
-        self.ending: Ending | None = None
-        self.starved = self.draining = False
-        self.obstacle: str | None = None
-        """What keeps the run from its workers, if anything does."""
-        self.unread_cause: str | None = None
-        """What keeps it from its backlog."""
-        self.held_out = len(held_out)
-        self._summary, self._held_out, self._patience, self._failures = summary, held_out, patience, failures
-        self._open_ended, self._explain = open_ended, explain
+        self._dispatcher = dispatcher
+        self._planner = Planner(dispatcher)
+        self._summary = summary
+        self._held_out = held_out
+        self._rules = rules
+        self._failures = failures
+        self._explain_stall = explain_stall
+        self._lock = threading.Condition()
+        self._changes = 0
+        self._changes_planned = -1
+        self._planned_at = time.monotonic()
+        self._ending: Ending | None = None
+        self._trainer_waiting = False
+        self._draining = False
+        self._redis_fault: str | None = None
+        self._backlog_fault: str | None = None
         failed = dispatcher.ledger.counts().failed
         failures.rewind(lambda index, _: index < failed)
 
-    def touch(self) -> None:
-        """Wake the other threads. One that was busy finds out from `changes`."""
-        self.changes += 1
-        self.changed.notify_all()
-
-    def end(self, ending: Ending) -> None:
-        """Safe in a signal handler. The first reason stands, unless a later one is a failure or cannot wait."""
-        if self.ending is None or (ending.state == "failed" and self.ending.state != "failed"):
-            self.ending = ending
-        elif not ending.evaluate:
-            self.ending = Ending(self.ending.state, self.ending.reason, evaluate=False)
+    # For any thread.
 
     @property
-    def verifying(self) -> bool:
-        return self.dispatcher.trust.active
+    def ending(self) -> Ending | None:
+        """How the run ends, once that is decided."""
+        return self._ending
 
-    def audit(self, check: Callable[[Group], bool]) -> None:
-        """Verify the groups that are held for it. `check` raises Rejected, or says if its pass is conclusive."""
-        with self.changed:
-            held = [group for _, group in self.dispatcher.ledger.auditing.values()]
-        for group in held:
-            if self.ending:
-                return
-            try:
-                result: Rejected | bool = check(group)
-            except Rejected as rejected:
-                result = rejected
-            with self.changed:
-                self.dispatcher.on_audit(group, result, time.monotonic())
-                self.touch()
+    @property
+    def usable_groups(self) -> int:
+        """How many groups this term has had that could be trained on or scored."""
+        return self._dispatcher.usable_groups
 
-    def take(self, check: Callable[[Group], bool]) -> Batch | None:
-        """The next batch, or None once the run is ending."""
-        dispatcher, ledger = self.dispatcher, self.dispatcher.ledger
-        with self.changed:
-            since, usable = time.monotonic(), dispatcher.usable
-            while not self._ended():
-                if batch := dispatcher.take():
-                    self.starved = False
-                    self.touch()
-                    return batch
-                now = time.monotonic()
-                if dispatcher.usable != usable or not (ledger.waiting or ledger.out) or dispatcher.window.head is None:
-                    since, usable = now, dispatcher.usable
-                elif now - since > self._patience.max_idle:
-                    self.end(self._idle_ending())
-                if not self.starved:
-                    self.starved = True
-                    self.touch()
-                if not ledger.auditing:
-                    self.changed.wait(POLL)
-                    continue
-                self.changed.release()
-                try:
-                    self.audit(check)
-                finally:
-                    self.changed.acquire()
-            self.starved = False
-            self.close()
-            return None
+    def end(self, ending: Ending) -> None:
+        """Decide that the run ends. The first reason stands, unless a later one is a failure.
 
-    def settle(self, batch: Batch) -> None:
-        with self.changed:
-            self.dispatcher.settle(batch)
-            self.touch()
+        It takes no lock, so a signal handler may call it.
+        """
+        if self._ending is None or (ending.state == "failed" and self._ending.state != "failed"):
+            self._ending = ending
+        elif not ending.evaluate:
+            self._ending = Ending(self._ending.state, self._ending.reason, evaluate=False)
 
-    def discard(self, batch: Batch, rejected: Rejected, culprit: Group | None = None) -> None:
-        with self.changed:
-            self.dispatcher.discard(batch, rejected, time.monotonic(), culprit)
-            self.touch()
+    def drain(self) -> None:
+        """End the run once every enqueued prompt is settled."""
+        self._draining = True
 
-    def close(self) -> None:
-        """Issue no more training prompts, and take back those in flight."""
-        with self.changed:
-            self.dispatcher.end_training()
-            self.touch()
-
-    def evaluate(self, version: int) -> list[Group]:
-        """Have the workers answer the held-out prompts. The caller publishes nothing until this returns."""
-        dispatcher = self.dispatcher
-        with self.changed:
-            evaluation = dispatcher.evaluation = Evaluation(version, self._held_out)
-            self.touch()
-            began: float | None = None
-            since, usable = time.monotonic(), dispatcher.usable
-            while not evaluation.done and self._may_evaluate():
-                now = time.monotonic()
-                began = began or (now if evaluation.leased or evaluation.groups else None)
-                # Before the first worker comes, a run with nothing to train on waits for as long as it takes.
-                unhurried = not (began or dispatcher.ledger.waiting or self.ending)
-                if dispatcher.usable != usable or unhurried or not dispatcher.window.published(version):
-                    since, usable = now, dispatcher.usable
-                elif now - since > self._patience.max_idle:
-                    self.end(self._idle_ending())
-                    break
-                if began and now - began > self._patience.evaluation:
-                    break
-                self.changed.wait(POLL)
-            dispatcher.end_evaluation()
-            self.touch()
-        return sorted(evaluation.groups, key=lambda group: group.prompt_id)
-
-    def cut(self) -> dict[str, Any]:
-        with self.changed:
-            self.write_failures()
-            cut = self.dispatcher.ledger.cut()
-        self._failures.sync()
-        return cut.model_dump(mode="json")
-
-    def note(self, **fields: Any) -> None:
-        """Set fields of the summary."""
-        with self.changed:
+    def update_summary(self, **fields: Any) -> None:
+        """Set fields of the run's summary, such as `activity`."""
+        with self._lock:
             self._count_time()
             self._summary = self._summary.model_copy(update=fields)
-            if (step := self._summary.last_step) and step.fresh_mismatch is not None:
-                self.dispatcher.lately.mismatch = step.fresh_mismatch
+            step = self._summary.last_step
+            if step and step.fresh_mismatch is not None:
+                self._dispatcher.recent.mismatch = step.fresh_mismatch
 
     def summary(self) -> Summary:
-        with self.changed:
+        """Return where the run stands now, as a copy that the caller may keep."""
+        dispatcher = self._dispatcher
+        fleet, recent, trust = dispatcher.fleet, dispatcher.recent, dispatcher.trust
+        with self._lock:
             self._count_time()
-            fleet, lately, now = self.dispatcher.fleet, self.dispatcher.lately, datetime.now(UTC)
-            trust = self.dispatcher.trust
-            seconds = {phase: round(spent, 3) for phase, spent in lately.seconds.items()}
+            now = datetime.now(UTC)
+            seconds = {phase: round(spent, 3) for phase, spent in recent.seconds.items()}
             live = {
                 "updated_at": now.strftime("%Y-%m-%dT%H:%M:%SZ"),
-                "prompts": self.dispatcher.ledger.counts(),
+                "prompts": dispatcher.ledger.counts(),
                 "dropped": dict(fleet.dropped),
-                "workers": [member.summary(now.timestamp()) for member in fleet.members.values()],
+                "workers": [worker.summary(now.timestamp()) for worker in fleet.workers.values()],
                 "work": fleet.work.model_copy(update={"seconds": seconds}),
-                "recent": lately.summary().model_copy(update={"blamed": trust.blamed}),
+                "recent": recent.summary().model_copy(update={"blamed": trust.common_failure}),
                 "invites": sorted(trust.invited),
                 "standings": [standing.model_copy() for standing in trust.standings.values()],
             }
             return self._summary.model_copy(update=live)
 
-    def write_failures(self) -> None:
-        failures = self.dispatcher.ledger.failures
+    def set_version(self, version: int, stored: list[StoredVersion]) -> None:
+        """Note that a version is in the store, so that workers which hold it may be given prompts."""
+        with self._lock:
+            self.update_summary(version=version, versions=stored)
+            self._dispatcher.window.move_head(version)
+            self._dispatcher.fleet.note_version(version, time.monotonic())
+            self._notify()
+
+    # For the training thread.
+
+    @property
+    def held_out_count(self) -> int:
+        return len(self._held_out)
+
+    @property
+    def verifying(self) -> bool:
+        """Whether the run audits its workers' groups."""
+        return self._dispatcher.trust.active
+
+    def take(self, audit: Audit) -> Batch | None:
+        """Block until a batch is ready, auditing held groups meanwhile. Returns None once the run is ending."""
+        dispatcher, ledger = self._dispatcher, self._dispatcher.ledger
+        idle = _IdleTimer(self._rules.max_idle)
+        while True:
+            with self._lock:
+                if self._check_ended():
+                    self._trainer_waiting = False
+                    self.end_training()
+                    return None
+                if batch := dispatcher.take():
+                    self._trainer_waiting = False
+                    self._notify()
+                    return batch
+                expecting = bool(ledger.waiting or ledger.outstanding) and dispatcher.window.head is not None
+                if idle.expired(dispatcher.usable_groups, expecting):
+                    self.end(self._idle_ending())
+                if not self._trainer_waiting:
+                    self._trainer_waiting = True
+                    self._notify()
+                if not ledger.auditing:
+                    self._lock.wait(POLL_SECONDS)
+                    continue
+            self.audit_held(audit)
+
+    def audit_held(self, audit: Audit) -> None:
+        """Verify every group that is held for an audit. The audits themselves run outside the lock."""
+        with self._lock:
+            held = [group for _, group in self._dispatcher.ledger.auditing.values()]
+        for group in held:
+            if self._ending:
+                return
+            try:
+                result: Rejected | bool = audit(group)
+            except Rejected as rejected:
+                result = rejected
+            with self._lock:
+                self._dispatcher.on_audit(group, result, time.monotonic())
+                self._notify()
+
+    def settle(self, batch: Batch) -> None:
+        """Count a batch as trained, and send its receipts."""
+        with self._lock:
+            self._dispatcher.settle(batch)
+            self._notify()
+
+    def discard(self, batch: Batch, rejected: Rejected, culprit: Group | None = None) -> None:
+        """Give back a batch that made no step. The `culprit` is dropped or, if none is named, every group."""
+        with self._lock:
+            self._dispatcher.discard(batch, rejected, time.monotonic(), culprit)
+            self._notify()
+
+    def end_training(self) -> None:
+        """Issue no more training prompts, and take back those in flight."""
+        with self._lock:
+            self._dispatcher.end_training()
+            self._notify()
+
+    def evaluate(self, version: int) -> list[Group]:
+        """Have workers answer the held-out prompts at `version`, and block until they have or time is up.
+
+        The caller must publish nothing until this returns.
+        """
+        dispatcher = self._dispatcher
+        idle = _IdleTimer(self._rules.max_idle)
+        began: float | None = None
+        with self._lock:
+            evaluation = dispatcher.leases.evaluation = EvaluationLedger(version, self._held_out)
+            self._notify()
+            while not evaluation.done and self._may_evaluate():
+                if began is None and (evaluation.leased or evaluation.groups):
+                    began = time.monotonic()
+                # Before the first worker comes, a run with nothing to train on waits for as long as it takes.
+                expecting = bool(began or dispatcher.ledger.waiting or self._ending)
+                if idle.expired(dispatcher.usable_groups, expecting and dispatcher.window.is_published(version)):
+                    self.end(self._idle_ending())
+                    break
+                if began and time.monotonic() - began > self._rules.evaluation_timeout:
+                    break
+                self._lock.wait(POLL_SECONDS)
+            dispatcher.end_evaluation()
+            self._notify()
+        return sorted(evaluation.groups, key=lambda group: group.prompt_id)
+
+    def snapshot_ledger(self) -> dict[str, Any]:
+        """Return the ledger as JSON for a checkpoint, once failed.jsonl on disk agrees with it."""
+        with self._lock:
+            self._write_failures()
+            snapshot = self._dispatcher.ledger.snapshot()
+        self._failures.sync()
+        return snapshot.model_dump(mode="json")
+
+    # For the I/O threads.
+
+    def present_workers(self) -> list[str]:
+        """List the ids of the workers whose records should be read."""
+        with self._lock:
+            return [worker.id for worker in self._dispatcher.fleet.present()]
+
+    def receive(self, records: Iterable[tuple[str, bytes, bytes]], heartbeats: Iterable[Heartbeat]) -> None:
+        """Apply what workers have sent. Each record is its worker's id, its header and its arrays."""
+        dispatcher = self._dispatcher
+        with self._lock:
+            now = time.monotonic()
+            for worker, header, arrays in records:
+                dispatcher.on_record(worker, header, arrays, now)
+            for heartbeat in heartbeats:
+                if credential_of(heartbeat.worker) in (OPERATOR, *dispatcher.trust.invited):
+                    dispatcher.on_heartbeat(heartbeat, now)
+            warnings, dispatcher.warnings = dispatcher.warnings, []
+            self._notify()
+        for warning in warnings:
+            log.warning("%s", warning)
+
+    def plan(self) -> tuple[list[tuple[str, Job]], list[tuple[str, Receipt]]]:
+        """Apply timeouts, issue leases, and return the jobs and receipts to send, each with its worker's id.
+
+        A lost job is repaired by the next heartbeat. Receipts are returned again until `confirm_receipts` is called.
+        """
+        dispatcher = self._dispatcher
+        with self._lock:
+            now = time.monotonic()
+            if now - self._planned_at > SUSPENDED_SECONDS:
+                dispatcher.on_outage(now)
+            self._planned_at = now
+            self._changes_planned = self._changes
+            dispatcher.tick(now)
+            jobs = self._planner.plan(now, self._trainer_waiting)
+            with suppress(OSError):  # They are kept, and a checkpoint does not go ahead without them.
+                self._write_failures()
+            return jobs, list(dispatcher.fleet.unsent_receipts)
+
+    def confirm_receipts(self, count: int) -> None:
+        """Forget the first `count` receipts that `plan` returned, now that Redis has them."""
+        with self._lock:
+            del self._dispatcher.fleet.unsent_receipts[:count]
+
+    def wait_for_change(self, seconds: float, unless: Callable[[], bool]) -> None:
+        """Block until the state has changed since the last `plan`, or `unless` holds, or the time is up."""
+        with self._lock:
+            self._lock.wait_for(lambda: self._changes != self._changes_planned or unless(), seconds)
+
+    def on_outage(self) -> None:
+        """Excuse the workers' silence, since Redis was out of reach or has lost the run's keys."""
+        with self._lock:
+            self._dispatcher.on_outage(time.monotonic())
+
+    def set_redis_fault(self, fault: str | None) -> None:
+        """Note why Redis cannot be used, or None if it can, in case the run ends for being idle."""
+        self._redis_fault = fault
+
+    def set_backlog_fault(self, fault: str | None) -> None:
+        """Note why the backlog cannot be read, or None if it can, in case the run ends for being idle."""
+        self._backlog_fault = fault
+
+    def prompts_to_read(self, seconds: float) -> list[int]:
+        """List the prompts to fetch from the backlog, to keep two windows' worth queued. If none, wait a little."""
+        ledger, window = self._dispatcher.ledger, self._dispatcher.window
+        with self._lock:
+            wanted = max(READ_AT_ONCE, 2 * (window.max_staleness + 1) * window.groups_per_step)
+            numbers = ledger.next_to_read(min(READ_AT_ONCE, max(0, wanted - ledger.queue.fresh_count)))
+            if not numbers:
+                self._lock.wait(seconds)
+            return numbers
+
+    def add_prompts(self, prompts: Iterable[tuple[int, Prompt, Payload, str | None]]) -> None:
+        """Queue fetched prompts, in the order listed. Each is its number, row, payload, and any reason to fail it."""
+        with self._lock:
+            for prompt in prompts:
+                self._dispatcher.ledger.add_read(*prompt)
+            self._notify()
+
+    def set_enqueued(self, count: int) -> None:
+        """Note that the backlog has grown to `count` prompts."""
+        with self._lock:
+            self._dispatcher.ledger.enqueued = count
+            self._notify()
+
+    def set_invites(self, names: Collection[str], revoked: str | None = None) -> None:
+        """Set which invites' workers are heard, and take back all the work of the one just revoked or replaced."""
+        with self._lock:
+            self._dispatcher.trust.invited = set(names)
+            if revoked:
+                self._dispatcher.on_revoked(revoked)
+
+    # Under the lock.
+
+    def _notify(self) -> None:
+        """Wake the threads that wait for a change of state."""
+        self._changes += 1
+        self._lock.notify_all()
+
+    def _write_failures(self) -> None:
+        """Append the newly failed prompts to failed.jsonl. Any that cannot be written are kept for the next try."""
+        failures = self._dispatcher.ledger.failures
         while failures:
             self._failures.append(failures[0])
             del failures[0]
 
     def _count_time(self) -> None:
-        ledger, idle = self.dispatcher.ledger, self.dispatcher.fleet.idle_share()
-        self.dispatcher.lately.passed(
-            time.monotonic(), self._summary.activity, bool(ledger.waiting or ledger.out), idle
-        )
+        """Put the time since the last call down to the trainer's present activity."""
+        dispatcher = self._dispatcher
+        has_prompts = bool(dispatcher.ledger.waiting or dispatcher.ledger.outstanding)
+        idle_share = dispatcher.fleet.idle_share()
+        dispatcher.recent.count_time(time.monotonic(), self._summary.activity, has_prompts, idle_share)
 
-    def _ended(self) -> bool:
-        window, counts = self.dispatcher.window, self.dispatcher.ledger.counts()
+    def _check_ended(self) -> bool:
+        """End the run if it has taken its last step or settled its last prompt. Returns whether it is ending."""
+        window = self._dispatcher.window
+        counts = self._dispatcher.ledger.counts()
         if window.taken >= window.last_step:
             self.end(Ending("finished", f"it reached train.steps={window.last_step}"))
-        elif not counts.waiting and not counts.in_flight and (self.draining or not self._open_ended):
-            reason = "all that was enqueued is settled" if self.draining else "its prompts are used up"
+        elif not counts.waiting and not counts.in_flight and (self._draining or not self._rules.open_ended):
+            reason = "all that was enqueued is settled" if self._draining else "its prompts are used up"
             if counts.flat and not counts.trained:
-                reason += f", and none taught it anything: {self._cause()}"
+                reason += f", and none taught it anything: {self._stall_cause()}"
             elif counts.failed and not counts.trained:
                 reason += ", and none could be used. failed.jsonl says why"
-            self.end(Ending("stopped" if self.draining else "finished", reason))
-        return self.ending is not None
+            self.end(Ending("stopped" if self._draining else "finished", reason))
+        return self._ending is not None
 
     def _may_evaluate(self) -> bool:
-        if self.draining and not self.dispatcher.fleet.present():
-            self._ended()
-        return self.ending is None or (self.ending.evaluate and bool(self.dispatcher.fleet.present()))
+        """Whether an evaluation may go on: the run is live, or its ending allows one and there are workers."""
+        has_workers = bool(self._dispatcher.fleet.present())
+        if self._draining and not has_workers:
+            self._check_ended()
+        return self._ending is None or (self._ending.evaluate and has_workers)
 
-    def _cause(self) -> str:
-        return self.obstacle or self.unread_cause or self._explain(self.summary())
+    def _stall_cause(self) -> str:
+        """Say why no usable group is coming."""
+        return self._redis_fault or self._backlog_fault or self._explain_stall(self.summary())
 
     def _idle_ending(self) -> Ending:
-        reason = f"no usable group came for train.max_idle={self._patience.max_idle:g} s, because {self._cause()}"
+        """Return the ending of a run that has waited too long for a usable group."""
+        reason = f"no usable group came for train.max_idle={self._rules.max_idle:g} s, because {self._stall_cause()}"
         # Only flat groups show that the workers would answer an evaluation.
-        flat = self.dispatcher.lately.summary().flat and self._summary.activity != "evaluating"
-        return Ending("stopped", reason, evaluate=bool(flat) and not self.obstacle)
+        answering = self._dispatcher.recent.summary().flat > 0 and self._summary.activity != "evaluating"
+        return Ending("stopped", reason, evaluate=answering and not self._redis_fault)
+
+
+class _IdleTimer:
+    """Measures how long a wait has gone on without a new usable group."""
+
+    def __init__(self, limit: float) -> None:
+        self._limit = limit
+        self._since = time.monotonic()
+        self._usable_groups = -1
+
+    def expired(self, usable_groups: int, expecting: bool) -> bool:
+        """Whether the limit has passed. The timer restarts when a group has come, or when none is expected."""
+        now = time.monotonic()
+        if usable_groups != self._usable_groups or not expecting:
+            self._since = now
+            self._usable_groups = usable_groups
+        return now - self._since > self._limit

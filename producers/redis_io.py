@@ -1,77 +1,96 @@
-"""The threads that carry the dispatcher's decisions to Redis and the store, and bring their news back."""
+"""The trainer's I/O threads, between the coordinator on one side and Redis and the backlog on the other."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from typing import Protocol
 
 from russet.environments.protocol import BadPrompt, Prompt, Unavailable
 from russet.errors import UserError, brief
 from russet.producers.coordinator import Coordinator
-from russet.producers.dispatch.planner import Planner
 from russet.producers.invitations import Invitations
 from russet.producers.prompts.backlog import Backlog
 from russet.producers.prompts.enqueue import Inbox
 from russet.queues import rq_view
 from russet.queues.batches import Ending
 from russet.queues.connection import OUTAGE_ERRORS
-from russet.queues.keys import OPERATOR, credential_of
-from russet.queues.messages import Head, InviteChange, Reply
+from russet.queues.messages import Head, InviteChange, Payload, PromptChunk, Reply
 from russet.queues.summary import Summary
 from russet.queues.trainer_channel import Outgoing, RunKeysLost, Superseded, TrainerChannel
+from russet.weights.ownership import TAKEN_OVER
 from russet.weights.stores import StoreError
 
 log = logging.getLogger(__name__)
 
 SUMMARY_INTERVAL = 0.5
 HEAD_RENEWAL = 3600.0
-"""Well inside the life of the URLs that the head carries."""
+"""Seconds after which an unchanged head is sent again, well inside the life of the URLs that it carries."""
 PAUSE = 0.25
-CLOCK_JUMP = 5.0
-"""A gap this long between turns means that this process was not running."""
+
+
+class HeadSource(Protocol):
+    """Where the head that workers read comes from."""
+
+    @property
+    def revision(self) -> int:
+        """A number that changes whenever the head should be sent again."""
+
+    def build(self) -> Head:
+        """Return the present head, with newly signed URLs."""
 
 
 class RedisIO:
+    """Does the trainer's network I/O on four threads, and outlasts Redis's outages and restarts.
+
+    One thread receives records and heartbeats. One sends jobs, receipts, the head and the summary. One fetches prompts
+    from the backlog, and one serves the inbox of `russet enqueue`, `invite` and `revoke`. They reach the dispatch state
+    only through the coordinator's methods.
+    """
+
     def __init__(
         self,
-        desk: Coordinator,
-        port: TrainerChannel,
+        coordinator: Coordinator,
+        channel: TrainerChannel,
         backlog: Backlog,
         invitations: Invitations,
-        tokenise: Callable[[Prompt], list[int]],
-        head: Callable[[], Head],
-        save: Callable[[Summary], None],
+        head: HeadSource,
+        prepare: Callable[[Prompt], Payload],
+        save_summary: Callable[[Summary], None],
+        request_anchor: Callable[[], None],
     ) -> None:
-        self._desk, self._port, self._backlog = desk, port, backlog
-        self._tokenise, self._head, self._save = tokenise, head, save
-        self._dispatcher, self._planner = desk.dispatcher, Planner(desk.dispatcher)
+        self._coordinator = coordinator
+        self._channel = channel
+        self._backlog = backlog
+        self._inbox = Inbox(backlog)
         self._invitations = invitations
-        desk.dispatcher.trust.invited = set(invitations.hashes)
-        self.on_broken_route: Callable[[], None] = lambda: None
-        self._inbox, self.superseded = Inbox(backlog), False
-        self._closing, self._closing_inbox = threading.Event(), threading.Event()
-        self._claimed, self._head_due, self._summary_due = False, 0.0, 0.0
-        self._turned = time.monotonic()
+        self._head = head
+        self._prepare = prepare
+        self._save_summary = save_summary
+        self._request_anchor = request_anchor
+        self.superseded = False
+        """A later trainer has claimed the run, so this one must write nothing more."""
+        self._claimed = False
+        self._redis_down = False
+        self._backlog_down = False
+        self._head_sent = -1
+        self._head_due = 0.0
+        self._summary_due = 0.0
         self._sending = threading.RLock()
-        self._threads: list[threading.Thread] = []
+        self._closing = threading.Event()
+        self._closing_inbox = threading.Event()
+        self._inbox_thread = self._thread_for(self._serve_inbox, self._closing_inbox)
+        self._threads = [
+            self._inbox_thread,
+            *(self._thread_for(turn, self._closing) for turn in (self._receive, self._send_and_wait, self._fetch)),
+        ]
 
     def start(self) -> None:
+        """Announce the run in Redis, and start the threads."""
+        self._coordinator.set_invites(self._invitations.hashes)
         self.flush()
-        loops = (
-            (self._read_inbox, self._closing_inbox),
-            *((turn, self._closing) for turn in (self._listen, self._speak, self._feed)),
-        )
-        self._threads = [threading.Thread(target=self._repeat, args=loop, daemon=True) for loop in loops]
         for thread in self._threads:
             thread.start()
-
-    def move_head(self, version: int) -> None:
-        with self._desk.changed:
-            self._dispatcher.window.move_head(version)
-            self._dispatcher.fleet.note_version(version, time.monotonic())
-            self._head_due = 0.0
-            self._desk.touch()
 
     def flush(self) -> None:
         """Save the summary, and send it and the head now if Redis will take them."""
@@ -80,166 +99,153 @@ class RedisIO:
             self._attempt(self._send)
 
     def close_inbox(self) -> None:
+        """Stop taking new prompts and invites, once the request in hand is answered."""
         self._closing_inbox.set()
-        for thread in self._threads[:1]:
-            thread.join(30)
+        if self._inbox_thread.is_alive():
+            self._inbox_thread.join(30)
 
     def close(self) -> None:
+        """Stop all the threads."""
         self._closing_inbox.set()
         self._closing.set()
         for thread in self._threads:
-            thread.join(2)
+            if thread.is_alive():
+                thread.join(2)
 
-    def _repeat(self, turn: Callable[[], None], closing: threading.Event) -> None:
-        try:
-            while not closing.is_set() and not self.superseded:
-                if not self._attempt(turn):
-                    closing.wait(PAUSE)
-        except Exception as error:
-            log.debug("The dispatcher failed", exc_info=True)
-            reason = str(error) if isinstance(error, UserError) else f"the dispatcher failed: {brief(error)}"
-            self._desk.end(Ending("failed", reason.rstrip("."), evaluate=False))
+    def _thread_for(self, turn: Callable[[], None], closing: threading.Event) -> threading.Thread:
+        """Return a thread, not yet started, that repeats `turn` until `closing`. An unexpected error fails the run."""
+
+        def repeat() -> None:
+            try:
+                while not closing.is_set() and not self.superseded:
+                    if not self._attempt(turn):
+                        closing.wait(PAUSE)
+            except Exception as error:
+                log.debug("The dispatcher failed", exc_info=True)
+                reason = str(error) if isinstance(error, UserError) else f"the dispatcher failed: {brief(error)}"
+                self._coordinator.end(Ending.failure(reason))
+
+        return threading.Thread(target=repeat, daemon=True)
 
     def _attempt(self, turn: Callable[[], None]) -> bool:
+        """Call `turn`, and return whether it got through. After an outage, the next send claims the run again."""
         try:
             turn()
+            return True
         except Superseded:
             self.superseded = True
-            self._desk.end(Ending("failed", "a later trainer has taken over this run", evaluate=False))
+            self._coordinator.end(Ending.failure(TAKEN_OVER))
+            return False
         except RunKeysLost:
-            self._interrupted()
+            pass
         except OUTAGE_ERRORS as error:
-            if not self._desk.obstacle and not self._closing.is_set():
+            if not self._redis_down and not self._closing.is_set():
                 log.warning("Redis is out of reach (%s). Nothing is lost; trying again.", brief(error))
-            self._desk.obstacle = f"Redis is out of reach ({brief(error)})"
-            self._interrupted()
-        else:
-            return True
+            self._redis_down = True
+            self._coordinator.set_redis_fault(f"Redis is out of reach ({brief(error)})")
+        self._claimed = False
+        self._coordinator.on_outage()
         return False
 
-    def _interrupted(self) -> None:
-        with self._desk.changed:
-            self._claimed = False
-            self._dispatcher.on_outage(time.monotonic())
-
-    def _listen(self) -> None:
-        with self._desk.changed:
-            workers = [member.id for member in self._dispatcher.fleet.present()]
-        incoming = self._port.receive(workers, self._invitations.hashes)
-        with self._desk.changed:
-            now = time.monotonic()
-            for worker, header, arrays in incoming.records:
-                self._dispatcher.on_record(worker, header, arrays, now)
-            for heartbeat in incoming.heartbeats.values():
-                if credential_of(heartbeat.worker) in (OPERATOR, *self._dispatcher.trust.invited):
-                    self._dispatcher.on_heartbeat(heartbeat, now)
-            self._desk.touch()
+    def _receive(self) -> None:
+        """Wait briefly for records and heartbeats, hand them to the coordinator, and delete them from Redis."""
+        incoming = self._channel.receive(self._coordinator.present_workers(), self._invitations.hashes)
+        self._coordinator.receive(incoming.records, incoming.heartbeats.values())
         if any(beat.needs_anchor and not beat.leaving for beat in incoming.heartbeats.values()):
-            self.on_broken_route()
-        self._port.trim()
+            self._request_anchor()
+        self._channel.delete_received()
 
-    def _speak(self) -> None:
+    def _send_and_wait(self) -> None:
+        """Send what is due, then sleep until something changes."""
         with self._sending:
-            seen = self._desk.changes
             self._send()
-        with self._desk.changed:
-            if seen == self._desk.changes:
-                self._desk.changed.wait(PAUSE)
+        self._coordinator.wait_for_change(PAUSE, unless=lambda: self._head.revision != self._head_sent)
 
     def _send(self) -> None:
-        desk, fleet, now = self._desk, self._dispatcher.fleet, time.monotonic()
+        """Send the new jobs and receipts in one transaction, with the head and the summary if they are due."""
+        now = time.monotonic()
         outgoing = Outgoing()
         if now >= self._summary_due or not self._claimed:
+            self._summary_due = now + SUMMARY_INTERVAL
+            outgoing.summary = self._coordinator.summary()
             # On disk first, so that no counter that anybody has seen is lost with this process.
-            self._summary_due, outgoing.summary = now + SUMMARY_INTERVAL, desk.summary()
-            self._save(outgoing.summary)
+            self._save_summary(outgoing.summary)
         if not self._claimed:
-            self._port.claim()
-            self._invitations.restore(self._port.client)
-            self._claimed, self._head_due = True, 0.0
-        if now >= self._head_due:
+            self._channel.claim()
+            self._invitations.restore(self._channel.client)
+            self._claimed = True
+            self._head_due = 0.0
+        if now >= self._head_due or self._head.revision != self._head_sent:
             self._head_due = now + HEAD_RENEWAL
-            outgoing.head = self._head()
-        with desk.changed:
-            now = time.monotonic()
-            if now - self._turned > CLOCK_JUMP:
-                self._dispatcher.on_outage(now)
-            self._turned = now
-            self._dispatcher.tick(now)
-            outgoing.jobs, outgoing.receipts = self._planner.plan(now, desk.starved), list(fleet.receipts)
-            with suppress(OSError):  # They are kept, and a checkpoint does not go ahead without them.
-                desk.write_failures()
+            self._head_sent = self._head.revision
+            outgoing.head = self._head.build()
+        outgoing.jobs, outgoing.receipts = self._coordinator.plan()
         if outgoing.jobs or outgoing.receipts or outgoing.head or outgoing.summary:
-            self._port.send(outgoing)
-        with desk.changed:
-            del fleet.receipts[: len(outgoing.receipts)]
+            self._channel.send(outgoing)
+        self._coordinator.confirm_receipts(len(outgoing.receipts))
         if outgoing.summary:
-            rq_view.mirror(self._port.client, outgoing.summary)
-            self._obey(self._port.stop_request())
-            if desk.obstacle:
+            rq_view.mirror(self._channel.client, outgoing.summary)
+            self._obey_stop_request()
+            if self._redis_down:
                 log.info("Redis is back.")
-                desk.obstacle = None
+                self._redis_down = False
+                self._coordinator.set_redis_fault(None)
 
-    def _obey(self, request: str | None) -> None:
+    def _obey_stop_request(self) -> None:
+        """End or drain the run, if `russet stop` has asked for that."""
+        request = self._channel.stop_request()
         if request == "drain":
-            self._desk.draining = True
+            self._coordinator.drain()
         elif request:
-            self._desk.end(Ending("stopped", "`russet stop` asked it to"))
+            self._coordinator.end(Ending("stopped", "`russet stop` asked it to"))
 
-    def _feed(self) -> None:
-        """Keep enough tokenised prompts in line to refill the whole window."""
-        ledger, window = self._dispatcher.ledger, self._dispatcher.window
-        with self._desk.changed:
-            ahead = max(64, 2 * (window.max_staleness + 1) * window.groups_per_step)
-            if not (numbers := ledger.unread(min(64, max(0, ahead - ledger.line.fresh)))):
-                self._desk.changed.wait(PAUSE)
-                return
-        read: list[tuple[int, Prompt, list[int], str | None]] = []
+    def _fetch(self) -> None:
+        """Read the next prompts from the backlog, have the workload prepare them, and queue them."""
+        if not (numbers := self._coordinator.prompts_to_read(PAUSE)):
+            return
+        prompts: list[tuple[int, Prompt, Payload, str | None]] = []
         try:
             for number in numbers:
-                prompt = self._backlog.prompt(number)
+                row = self._backlog.prompt(number)
                 try:
-                    read.append((number, prompt, self._tokenise(prompt), None))
+                    prompts.append((number, row, self._prepare(row), None))
                 except BadPrompt as error:
-                    read.append((number, prompt, [], str(error)))
+                    prompts.append((number, row, {}, str(error)))
         except (StoreError, Unavailable) as error:
-            if not self._desk.unread_cause:
+            if not self._backlog_down:
                 log.warning("%s Trying again.", error)
-            self._desk.unread_cause = str(error).rstrip(".")
+            self._backlog_down = True
+            self._coordinator.set_backlog_fault(str(error).rstrip("."))
             self._closing.wait(2)
         else:
-            self._desk.unread_cause = None
-        with self._desk.changed:
-            for each in read:
-                ledger.read(*each)
-            self._desk.touch()
+            self._backlog_down = False
+            self._coordinator.set_backlog_fault(None)
+        self._coordinator.add_prompts(prompts)
 
-    def _read_inbox(self) -> None:
-        for chunk in self._port.receive_inbox():
-            if isinstance(chunk, InviteChange):
-                self._port.reply(chunk.id, self._carry_out(chunk))
-                continue
-            reply = self._inbox.store(chunk)
-            if chunk.sizes:
-                with self._desk.changed:
-                    self._dispatcher.ledger.enqueued = len(self._backlog)
-                    self._desk.touch()
-                self.flush()  # So that `russet status` shows them as soon as `russet enqueue` returns.
-            self._port.reply(chunk.batch, reply)
+    def _serve_inbox(self) -> None:
+        """Wait briefly for commands' requests, and answer each."""
+        for request in self._channel.receive_inbox():
+            if isinstance(request, InviteChange):
+                self._channel.reply(request.id, self._change_invite(request))
+            else:
+                self._channel.reply(request.batch, self._store_chunk(request))
 
-    def _carry_out(self, order: InviteChange) -> Reply:
+    def _store_chunk(self, chunk: PromptChunk) -> Reply:
+        """Store enqueued prompts in the backlog. A batch's last chunk makes them all count."""
+        reply = self._inbox.store(chunk)
+        if chunk.sizes:
+            self._coordinator.set_enqueued(len(self._backlog))
+            self.flush()  # So that `russet status` shows them as soon as `russet enqueue` returns.
+        return reply
+
+    def _change_invite(self, change: InviteChange) -> Reply:
+        """Make, replace or revoke an invite, in Redis, on disk and in the dispatch state."""
         with self._sending:  # Or a rebuild of Redis could grant again what is being revoked.
-            before = self._invitations.hashes.get(order.name)
+            repeated = self._invitations.hashes.get(change.name) == change.hashed
             try:
-                self._invitations.obey(order, self._port.client)
+                self._invitations.obey(change, self._channel.client)
             except UserError as error:
                 return Reply(error=str(error))
-            with self._desk.changed:
-                self._dispatcher.trust.invited = set(self._invitations.hashes)
-                if before != order.hashed:
-                    self._dispatcher.dismiss(order.name, "its invite was revoked")
-                    self._dispatcher.trust.forget(order.name)
-                    for member in self._dispatcher.fleet.present():
-                        member.present = credential_of(member.id) != order.name
+            self._coordinator.set_invites(self._invitations.hashes, revoked=None if repeated else change.name)
             self.flush()
         return Reply()

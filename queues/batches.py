@@ -1,45 +1,54 @@
-"""What the ledger hands to the trainer."""
+"""What the coordinator and the trainer hand each other: batches of groups, and the decision that a run has ended."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 
 from russet.queues.messages import State
-from russet.queues.records import Group
+from russet.queues.records import Experience, Group
 
 
 @dataclass
 class Tally:
-    """Running totals over groups."""
+    """Running totals over groups, from which a step's metrics are computed."""
 
     groups: int = 0
     samples: int = 0
     reward: float = 0.0
-    tokens: int = 0
+    steps: int = 0
     truncated: int = 0
     outcomes: Counter[str] = field(default_factory=Counter)
 
-    def add(self, group: Group) -> None:
+    def add(self, experience: Experience) -> None:
+        """Count one group."""
         self.groups += 1
-        for sample in group.experience.samples:
-            self.samples += 1
-            self.reward += sample.reward
-            self.tokens += int(sample.mask.sum())
-            self.truncated += sample.stop == "length"
-            self.outcomes[sample.outcome] += 1
+        self.samples += len(experience.rewards)
+        self.reward += sum(experience.rewards)
+        self.steps += experience.steps
+        self.truncated += sum(experience.truncated)
+        self.outcomes.update(experience.outcomes)
 
 
 @dataclass(frozen=True)
 class Batch:
+    """The groups of one training step."""
+
     groups: list[Group]
     staleness: float
-    """The groups' mean, in steps."""
+    """The groups' mean age, in steps."""
     tally: Tally
-    """These groups, and the flat ones since the batch before."""
+    """Totals over these groups, and the flat ones since the batch before."""
 
 
 @dataclass(frozen=True)
 class Ending:
+    """How a run ends, and why."""
+
     state: State
     reason: str
     evaluate: bool = True
     """False when nobody should be kept waiting for a last evaluation."""
+
+    @classmethod
+    def failure(cls, reason: str) -> "Ending":
+        """Return the ending of a run that has failed, which skips the last evaluation."""
+        return cls("failed", reason.rstrip("."), evaluate=False)

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, Protocol, TypeVar
+from typing import Any, Generic, Literal, Protocol
+
+from typing_extensions import TypeVar
 
 from russet.queues.messages import Count, Message, Note
 from russet.queues.verdicts import Verdict
@@ -50,7 +52,7 @@ class Experience(Protocol):
         """For each sample, whether it was cut off at the length limit."""
 
 
-ExperienceT = TypeVar("ExperienceT", bound=Experience, covariant=True)
+ExperienceT = TypeVar("ExperienceT", bound=Experience, covariant=True, default=Experience)
 
 
 @dataclass(frozen=True)

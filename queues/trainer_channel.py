@@ -101,7 +101,7 @@ class TrainerChannel:
                 incoming.heartbeats.pop(worker, None)
         return incoming
 
-    def trim(self) -> None:
+    def delete_received(self) -> None:
         """Delete what `receive` has returned."""
         if self._read:
             entries, self._read = self._read, {}

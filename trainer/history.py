@@ -1,7 +1,8 @@
-"""What a run writes down as it goes: a line of metrics a step, and some of the model's answers."""
+"""What a run writes down as it goes: a line of metrics for each step, and some of the model's answers."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from russet.files.journal import Journal
 from russet.queues.records import Group
@@ -11,29 +12,36 @@ HELD_OUT_SAMPLES = 5
 
 
 class History:
-    def __init__(self, folder: Path, decode: Callable[[Sequence[int]], str], step: int) -> None:
-        """Opens the history as it stood at `step`."""
-        self._metrics, self._samples = Journal(folder / "metrics.jsonl"), Journal(folder / "samples.jsonl")
-        self._decode = decode
+    """Appends to a run's metrics.jsonl and samples.jsonl."""
+
+    def __init__(self, folder: Path, render_sample: Callable[[Any, int], str], step: int) -> None:
+        """Open both files, and cut off what they have from after `step`. `render_sample` is the workload's."""
+        self._metrics = Journal(folder / "metrics.jsonl")
+        self._samples = Journal(folder / "samples.jsonl")
+        self._render_sample = render_sample
         for journal in (self._metrics, self._samples):
             journal.rewind(lambda _, row: row["step"] <= step)
 
     def record_step(self, metrics: StepMetrics, groups: Sequence[Group]) -> None:
+        """Append a step's metrics, and samples from the first of its groups."""
         self._metrics.append(metrics.model_dump())
         self._record_group(metrics.step, groups[0], held_out=False)
 
     def record_evaluation(self, step: int, groups: Sequence[Group]) -> None:
+        """Append the answers to the first few held-out prompts."""
         for group in groups[:HELD_OUT_SAMPLES]:
             self._record_group(step, group, held_out=True)
 
     def sync(self) -> None:
+        """Flush both files to disk."""
         self._metrics.sync()
         self._samples.sync()
 
     def _record_group(self, step: int, group: Group, held_out: bool) -> None:
-        """Its best sample, and its worst."""
-        ranked = sorted(group.experience.samples, key=lambda sample: -sample.reward)
-        for sample in ranked[:1] + ranked[1:][-1:]:
+        """Append the group's best and worst samples to samples.jsonl."""
+        rewards = group.experience.rewards
+        ranked = sorted(range(len(rewards)), key=lambda index: -rewards[index])
+        for index in dict.fromkeys((ranked[0], ranked[-1])):
             self._samples.append(
                 {
                     "step": step,
@@ -41,8 +49,8 @@ class History:
                     "prompt_id": group.prompt_id,
                     "prompt": group.prompt["prompt"],
                     "answer": group.prompt.get("answer"),
-                    "completion": self._decode(sample.tokens.tolist()),
-                    "reward": sample.reward,
-                    "outcome": sample.outcome,
+                    "completion": self._render_sample(group.experience, index),
+                    "reward": rewards[index],
+                    "outcome": group.experience.outcomes[index],
                 }
             )

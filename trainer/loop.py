@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop, for any workload."""
 
 import logging
 import time
@@ -6,39 +6,38 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
-from russet.models.cpu.cores import cores
-from russet.models.devices import one_thread_only
 from russet.queues.batches import Batch, Ending
 from russet.queues.messages import Reference
 from russet.queues.records import Group
 from russet.queues.summary import Score, StepMetrics
-from russet.queues.verdicts import Rejected, Verdict
+from russet.queues.verdicts import Rejected
 from russet.trainer.checkpoints import Checkpoint, CheckpointFailed, Checkpoints, Manifest
 from russet.trainer.config import EvalSection, TrainSection
 from russet.trainer.history import History
-from russet.trainer.schedules import learning_rate
-from russet.trainer.text.audit import Auditor
-from russet.trainer.text.policy import DoesNotFit, Gradient, Policy, Update
+from russet.trainer.learner import Learner, StepReport, UnusableBatch
 from russet.weights.publisher import Publisher
 
 log = logging.getLogger(__name__)
 
-MOST_DISCARDED = 3
-"""Batches in a row. Going on would use up every prompt's attempts."""
+MAX_UNUSABLE_IN_A_ROW = 3
+"""Batches. Going on would use up every prompt's attempts."""
 
 
-class Groups(Protocol):
-    """The ledger, as the trainer sees it."""
+class BatchSource(Protocol):
+    """The methods of `producers.coordinator.Coordinator` that the trainer calls. That class documents them."""
 
-    ending: Ending | None
-    held_out: int
+    @property
+    def ending(self) -> Ending | None: ...
+
+    @property
+    def held_out_count(self) -> int: ...
 
     @property
     def verifying(self) -> bool: ...
 
-    def audit(self, check: Callable[[Group], bool]) -> None: ...
+    def take(self, audit: Callable[[Group], bool]) -> Batch | None: ...
 
-    def take(self, check: Callable[[Group], bool]) -> Batch | None: ...
+    def audit_held(self, audit: Callable[[Group], bool]) -> None: ...
 
     def settle(self, batch: Batch) -> None: ...
 
@@ -48,16 +47,20 @@ class Groups(Protocol):
 
     def end(self, ending: Ending) -> None: ...
 
-    def cut(self) -> dict[str, Any]: ...
+    def snapshot_ledger(self) -> dict[str, Any]: ...
 
-    def note(self, **fields: Any) -> None: ...
+    def update_summary(self, **fields: Any) -> None: ...
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Trainer:
-    learner: Policy
-    auditor: Auditor
-    groups: Groups
+    """Takes batches, steps the learner and publishes each version, with evaluations and checkpoints as they fall due.
+
+    It runs on one thread, and owns the step count and the held-out scores.
+    """
+
+    learner: Learner
+    coordinator: BatchSource
     publisher: Publisher
     checkpoints: Checkpoints
     history: History
@@ -67,161 +70,167 @@ class Trainer:
     """The checkpoint that this term starts from, and later the newest."""
     on_progress: Callable[[StepMetrics | Score], None]
     on_reference: Callable[[int, Reference], None]
-    on_checkpoint: Callable[[Checkpoint], None] = lambda _: None
+    on_checkpoint: Callable[[Checkpoint], None]
     step: int = field(init=False)
     scores: list[Score] = field(init=False)
-    consistent: bool = True
-    """False while the weights hold a step that the ledger does not, when a checkpoint would not be one cut."""
 
     def __post_init__(self) -> None:
-        self.step, self.scores = self.saved.step, list(self.saved.scores)
-        self._began, self._discarded = 0.0, 0
+        self.step = self.saved.step
+        self.scores = list(self.saved.scores)
+        self._mid_step = False
+        self._unusable_in_a_row = 0
+        self._waiting_since = 0.0
+        self._update_began = 0.0
+
+    @property
+    def can_save(self) -> bool:
+        """Whether the weights may be checkpointed or exported: they and the ledger must stand at the same step."""
+        return not self._mid_step and self.learner.usable
 
     def run(self) -> None:
+        """Train until the coordinator says that the run is ending, then evaluate once more if that is wanted."""
         self._publish()
         self._evaluate_if_due()
         while batch := self._take():
-            if self._learn(batch):
+            if self._train_on(batch):
                 self._evaluate_if_due()
-                if self._due(self.config.checkpoint_every):
-                    self._checkpoint_and_carry_on()
-        if self.groups.ending and self.groups.ending.evaluate:
+                self._checkpoint_if_due()
+        if self.coordinator.ending and self.coordinator.ending.evaluate:
             self._evaluate()
 
     def checkpoint(self) -> None:
-        manifest = Manifest(
-            step=self.step, version=self.publisher.version, ledger=self.groups.cut(), scores=self.scores
-        )
-        if self.consistent and not self.learner.ranks.broken and manifest != self.saved:
-            self.groups.note(activity="checkpointing")
+        """Save the learner and the ledger together, unless nothing has changed. Raises CheckpointFailed."""
+        ledger = self.coordinator.snapshot_ledger()
+        manifest = Manifest(step=self.step, version=self.publisher.version, ledger=ledger, scores=self.scores)
+        if self.can_save and manifest != self.saved:
+            self.coordinator.update_summary(activity="checkpointing")
             self.history.sync()
             self.publisher.wait_until_read()
             self.on_checkpoint(self.checkpoints.save(manifest, self.learner.save))
             self.saved = manifest
 
+    def _take(self) -> Batch | None:
+        """Wait for the next batch, auditing groups meanwhile. None once the run is ending."""
+
+        def audit(group: Group) -> bool:
+            try:
+                return self.learner.verifier.check(group)
+            finally:
+                self.learner.rest()
+
+        self.coordinator.update_summary(activity="waiting for groups")
+        self._waiting_since = time.monotonic()
+        self.learner.rest()
+        return self.coordinator.take(audit)
+
+    def _train_on(self, batch: Batch) -> bool:
+        """Step on a batch, settle it, publish the new weights and record the metrics. False if it made no step."""
+        self.coordinator.update_summary(activity="training")
+        began = time.monotonic()
+        try:
+            report = self.learner.step(
+                batch.groups, self.step, self.publisher.version, lambda: self._before_update(batch)
+            )
+        except UnusableBatch as error:
+            self._discard(batch, error)
+            return False
+        self._unusable_in_a_row = 0
+        self.coordinator.settle(batch)
+        self.step += 1
+        version = self._publish()
+        seconds = {
+            "wait": began - self._waiting_since,
+            "backward": self._update_began - began,
+            "update": time.monotonic() - self._update_began,
+        }
+        metrics = _step_metrics(self.step, version, batch, report, seconds)
+        self.history.record_step(metrics, batch.groups)
+        self._mid_step = False
+        self.coordinator.update_summary(steps=self.step, last_step=metrics)
+        self.on_progress(metrics)
+        target = self.config.target_reward
+        if target is not None and metrics.reward >= target:
+            self.coordinator.end(Ending("finished", f"its reward reached train.target_reward={target:g}"))
+        return True
+
+    def _before_update(self, batch: Batch) -> None:
+        """Finish all that reads the present weights, since the learner is about to change them."""
+        self._update_began = time.monotonic()
+        if self.coordinator.verifying:
+            # What arrived during the backward pass can still be checked against the very weights that made it.
+            self.coordinator.audit_held(self.learner.verifier.check)
+            self.learner.verifier.before_update(batch.groups)
+        # The last version was being encoded beside the backward pass, which only reads the weights.
+        self.publisher.wait_until_read()
+        self._mid_step = True
+
+    def _discard(self, batch: Batch, error: UnusableBatch) -> None:
+        """Give back a batch that made no step, and fail the run if that has happened too often in a row."""
+        self.coordinator.discard(batch, error.rejected, error.culprit)
+        self._unusable_in_a_row += 1
+        if self._unusable_in_a_row == MAX_UNUSABLE_IN_A_ROW:
+            self.coordinator.end(Ending.failure(str(error)))
+
     def _publish(self) -> int:
-        self.auditor.after_update(self.publisher.version + 1)
-        self.on_reference(self.auditor.version, self.auditor.reference())
-        version = self.publisher.publish(self.learner.plane)
-        # Ranks gather each tensor for the publisher, and can do only one thing at a time.
-        if self.learner.ranks.size > 1 or one_thread_only(self.learner.ranks.device):
+        """Start publishing the learner's weights as the next version, and return its number."""
+        version = self.publisher.version + 1
+        self.learner.verifier.after_update(version)
+        self.on_reference(version, self.learner.verifier.reference())
+        self.publisher.publish(self.learner.weights)
+        if not self.learner.allows_background_reads:
             self.publisher.wait_until_read()
         return version
 
-    def _take(self) -> Batch | None:
-        self.groups.note(activity="waiting for groups")
-        self._began = time.monotonic()
-        cores().rest()
-        return self.groups.take(self._check_while_waiting)
-
-    def _check_while_waiting(self, group: Group) -> bool:
-        try:
-            return self.auditor.check(group)
-        finally:
-            cores().rest()
-
-    def _learn(self, batch: Batch) -> bool:
-        """Returns whether the batch made a step."""
-        self.groups.note(activity="training")
-        taken = time.monotonic()
-        try:
-            gradient = self.learner.backward(batch.groups, self.publisher.version)
-        except DoesNotFit as error:
-            if (discarded := self._discarded + 1) == MOST_DISCARDED:
-                raise
-            log.warning("%s", error)
-            longest = max(
-                batch.groups,
-                key=lambda each: (
-                    len(each.experience.prompt_tokens) + max(len(s.tokens) for s in each.experience.samples)
-                ),
-            )
-            self.groups.discard(batch, Rejected(Verdict.TOO_LONG, "it does not fit in the trainer's memory"), longest)
-            self._discarded = discarded
-            return False
-        computed = time.monotonic()
-        if not gradient.finite:
-            log.warning("The gradient is not finite, so the weights stay as they are. Its prompts go out again.")
-            self.groups.discard(batch, Rejected(Verdict.BAD_LOGPROBS, "the gradient of its batch was not finite"))
-            self._discarded += 1
-            if self._discarded == MOST_DISCARDED:
-                reason = f"the gradient was not finite {MOST_DISCARDED} times in a row. Lower train.learning_rate"
-                self.groups.end(Ending("failed", reason, evaluate=False))
-            return False
-        self._discarded = 0
-        if self.groups.verifying:
-            # What arrived during the backward pass can still be checked against the very weights that made it.
-            self.groups.audit(self.auditor.check)
-            self.auditor.before_update(batch.groups)
-        # The last version was being encoded beside the backward pass, which only reads the weights.
-        self.publisher.wait_until_read()
-        self.consistent = False
-        # With no gradient at all, Adam's momentum would still move the weights.
-        update = self.learner.update(learning_rate(self.config, self.step) if gradient.grad_norm else None)
-        if update.step_share < 1:
-            log.warning(
-                "Step %d went past train.kl_budget=%g, so only %.3g of it is kept. If that goes on, lower "
-                "train.learning_rate.",
-                self.step + 1,
-                self.config.kl_budget,
-                update.step_share,
-            )
-        self.groups.settle(batch)
-        self.step += 1
-        version = self._publish()
-        seconds = {"wait": taken - self._began, "backward": computed - taken, "update": time.monotonic() - computed}
-        metrics = _metrics(self.step, version, batch, gradient, update, seconds)
-        self.history.record_step(metrics, batch.groups)
-        self.consistent = True
-        self.groups.note(steps=self.step, last_step=metrics)
-        self.on_progress(metrics)
-        if (target := self.config.target_reward) is not None and metrics.reward >= target:
-            self.groups.end(Ending("finished", f"its reward reached train.target_reward={target:g}"))
-        return True
-
     def _evaluate_if_due(self) -> None:
-        if self.step == 0 or self._due(self.evaluation.every):
+        if self.step == 0 or self._is_due(self.evaluation.every):
             self._evaluate()
 
     def _evaluate(self) -> None:
-        if not self.groups.held_out or any(score.step == self.step and not score.partial for score in self.scores):
+        """Score the held-out prompts at the present version, unless this step already has a whole score."""
+        asked = self.coordinator.held_out_count
+        if not asked or any(score.step == self.step and not score.partial for score in self.scores):
             return
-        self.groups.note(activity="evaluating")
-        cores().rest()
-        if groups := list(self._believed(self.groups.evaluate(self.publisher.version))):
-            score = Score(
-                step=self.step,
-                version=self.publisher.version,
-                score=sum(group.experience.samples[0].reward for group in groups) / len(groups),
-                prompts=len(groups),
-                partial=len(groups) < self.groups.held_out,
-            )
-            self.scores = [*(each for each in self.scores if each.step != self.step), score]
-            self.history.record_evaluation(self.step, groups)
-            self.groups.note(eval=self.scores)
-            self.on_progress(score)
+        self.coordinator.update_summary(activity="evaluating")
+        self.learner.rest()
+        groups = list(self._regraded(self.coordinator.evaluate(self.publisher.version)))
+        if not groups:
+            return
+        score = Score(
+            step=self.step,
+            version=self.publisher.version,
+            score=sum(group.experience.rewards[0] for group in groups) / len(groups),
+            prompts=len(groups),
+            partial=len(groups) < asked,
+        )
+        self.scores = [*(each for each in self.scores if each.step != self.step), score]
+        self.history.record_evaluation(self.step, groups)
+        self.coordinator.update_summary(eval=self.scores)
+        self.on_progress(score)
 
-    def _believed(self, answers: list[Group]) -> Iterator[Group]:
+    def _regraded(self, answers: list[Group]) -> Iterator[Group]:
+        """Yield held-out answers, graded again if the run verifies its workers. Any that fail that are left out."""
         for group in answers:
             try:
-                yield self.auditor.regraded(group) if self.groups.verifying else group
+                yield self.learner.verifier.regraded(group) if self.coordinator.verifying else group
             except Rejected as rejected:
                 log.warning("A held-out answer from %s is left out: %s.", group.worker, rejected.detail)
 
-    def _checkpoint_and_carry_on(self) -> None:
-        try:
-            self.checkpoint()
-        except CheckpointFailed as error:
-            log.warning("%s", error)
+    def _checkpoint_if_due(self) -> None:
+        """Make a periodic checkpoint. If it cannot be written, warn and train on."""
+        if self._is_due(self.config.checkpoint_every):
+            try:
+                self.checkpoint()
+            except CheckpointFailed as error:
+                log.warning("%s", error)
 
-    def _due(self, interval: int) -> bool:
-        """Never after the last step: its turn comes once the prompts in flight have been taken back."""
-        return interval > 0 and self.step % interval == 0 and self.step < self.config.steps and not self.groups.ending
+    def _is_due(self, interval: int) -> bool:
+        """Whether this step is a multiple of `interval`. The last step is not: the run's ending deals with it."""
+        last = self.step >= self.config.steps or self.coordinator.ending is not None
+        return interval > 0 and self.step % interval == 0 and not last
 
 
-def _metrics(
-    step: int, version: int, batch: Batch, gradient: Gradient, update: Update, seconds: dict[str, float]
-) -> StepMetrics:
+def _step_metrics(step: int, version: int, batch: Batch, report: StepReport, seconds: dict[str, float]) -> StepMetrics:
+    """Combine a batch's tally and the learner's report into one line of metrics.jsonl."""
     tally = batch.tally
     return StepMetrics(
         step=step,
@@ -230,12 +239,11 @@ def _metrics(
         flat_share=1 - len(batch.groups) / tally.groups,
         outcomes={outcome: count / tally.samples for outcome, count in tally.outcomes.most_common(20)},
         groups=len(batch.groups),
-        length=tally.tokens / tally.samples,
+        length=tally.steps / tally.samples,
         truncated=tally.truncated / tally.samples,
         staleness=batch.staleness,
-        tokens_per_second=round(tally.tokens / sum(seconds.values()), 1),
+        tokens_per_second=round(tally.steps / sum(seconds.values()), 1),
         seconds={phase: round(value, 4) for phase, value in seconds.items()},
         prompt_ids=[group.prompt_id for group in batch.groups],
-        **asdict(gradient),
-        **asdict(update),
+        **asdict(report),
     )

@@ -1,4 +1,4 @@
-"""The truth about prompts. Each is in exactly one place, so the counts always add up."""
+"""The record of where every training prompt is."""
 
 import itertools
 from typing import Any
@@ -7,110 +7,127 @@ from pydantic import BaseModel, Field
 
 from russet.environments.protocol import Prompt
 from russet.producers.dispatch.prompt_queue import PendingPrompt, PromptQueue
+from russet.queues.messages import Payload
 from russet.queues.records import Group
 from russet.queues.summary import PromptCounts
 
 
 class LedgerSnapshot(BaseModel):
-    """The ledger in a checkpoint. Every prompt below the cursor is settled, unless it is listed."""
+    """The ledger as a checkpoint stores it. Every prompt below the cursor is settled, unless it is listed."""
 
     cursor: int = 0
     unsettled: dict[int, tuple[int, int]] = Field(default_factory=dict)
-    """Prompt to its attempts and crashes."""
+    """Each such prompt's attempts and crashes."""
     trained: int = 0
     flat: int = 0
     failed: int = 0
 
 
 class Ledger:
-    def __init__(self, cut: LedgerSnapshot, enqueued: int) -> None:
+    """Holds each enqueued prompt in exactly one place, so that the counts always add up.
+
+    A prompt moves from the backlog to `queue`, `leased`, perhaps `auditing`, then `buffered` and `training`. It is
+    settled once it is trained, flat or failed, and from then on is only a count. `give_back` returns it to `queue`.
+    """
+
+    def __init__(self, snapshot: LedgerSnapshot, enqueued: int) -> None:
         self.enqueued = enqueued
-        self._cursor, self._unread = cut.cursor, dict(cut.unsettled)
-        self.line = PromptQueue()
+        self.queue = PromptQueue()
         self.leased: dict[int, PendingPrompt] = {}
         self.auditing: dict[int, tuple[PendingPrompt, Group]] = {}
         self.buffered: dict[int, tuple[PendingPrompt, Group]] = {}
         self.training: dict[int, tuple[PendingPrompt, Group]] = {}
-        self._trained, self._flat, self._failed = cut.trained, cut.flat, cut.failed
         self.failures: list[dict[str, Any]] = []
-        """Prompts set aside and not yet written down."""
+        """Rows for failed.jsonl that are not yet written."""
+        self._cursor = snapshot.cursor
+        self._to_reread = dict(snapshot.unsettled)
+        self._trained = snapshot.trained
+        self._flat = snapshot.flat
+        self._failed = snapshot.failed
 
     @property
     def waiting(self) -> int:
-        return self.enqueued - self._cursor + len(self._unread) + len(self.line)
+        """How many prompts are still to go to a worker, whether in the backlog or the queue."""
+        return self.enqueued - self._cursor + len(self._to_reread) + len(self.queue)
 
     @property
-    def out(self) -> int:
-        """Prompts whose groups may yet turn out usable."""
+    def outstanding(self) -> int:
+        """How many prompts are leased or awaiting an audit, and so may yet give a usable group."""
         return len(self.leased) + len(self.auditing)
 
     def returned(self) -> list[tuple[PendingPrompt, Group]]:
+        """List the prompts whose groups have come back but are not yet settled."""
         return [*self.auditing.values(), *self.buffered.values(), *self.training.values()]
 
     def counts(self) -> PromptCounts:
+        """Count the prompts in each state."""
         return PromptCounts(
             enqueued=self.enqueued,
             waiting=self.waiting,
-            in_flight=self.out + len(self.buffered) + len(self.training),
+            in_flight=self.outstanding + len(self.buffered) + len(self.training),
             trained=self._trained,
             flat=self._flat,
             failed=self._failed,
         )
 
-    def unread(self, count: int) -> list[int]:
-        """The next prompts to fetch from the backlog. Each must then be passed to `read`, in order."""
-        return list(itertools.islice(itertools.chain(self._unread, range(self._cursor, self.enqueued)), count))
+    def next_to_read(self, count: int) -> list[int]:
+        """List up to `count` prompts to fetch from the backlog. Each must then be passed to `add_read`, in order."""
+        return list(itertools.islice(itertools.chain(self._to_reread, range(self._cursor, self.enqueued)), count))
 
-    def read(self, number: int, prompt: Prompt, tokens: list[int], fault: str | None = None) -> None:
-        ticket = PendingPrompt(number, prompt, tokens)
-        if number in self._unread:
-            ticket.attempts, ticket.crashes = self._unread.pop(number)
+    def add_read(self, number: int, row: Prompt, payload: Payload, failure: str | None = None) -> None:
+        """Queue a prompt that was fetched from the backlog or, with a `failure`, set it aside for good."""
+        prompt = PendingPrompt(number, row, payload)
+        if number in self._to_reread:
+            prompt.attempts, prompt.crashes = self._to_reread.pop(number)
         else:
             assert number == self._cursor
             self._cursor += 1
-        if fault:
-            self._set_aside(ticket, fault)
-        else:
-            self.line.add(ticket)
-
-    def lease(self, ticket: PendingPrompt) -> None:
-        self.leased[ticket.id] = ticket
-
-    def hold(self, ticket: PendingPrompt, group: Group) -> None:
-        """Keep a group apart until it has been verified."""
-        self._remove(ticket)
-        self.auditing[ticket.id] = (ticket, group)
-
-    def accept(self, ticket: PendingPrompt, group: Group) -> None:
-        self._remove(ticket)
-        if not group.experience.useful:
-            self._flat += 1
-        else:
-            self.buffered[ticket.id] = (ticket, group)
-
-    def give_back(self, ticket: PendingPrompt, failure: str | None = None) -> None:
-        """Return a prompt from wherever it is in flight: to the line, or with a `failure`, aside for good."""
-        self._remove(ticket)
         if failure:
-            self._set_aside(ticket, failure)
+            self._set_aside(prompt, failure)
         else:
-            self.line.add(ticket, again=True)
+            self.queue.add(prompt)
+
+    def lease(self, prompt: PendingPrompt) -> None:
+        """Note that a prompt from the queue has gone to a worker."""
+        self.leased[prompt.id] = prompt
+
+    def hold_for_audit(self, prompt: PendingPrompt, group: Group) -> None:
+        """Keep a group out of batches until it has been verified."""
+        self._remove(prompt)
+        self.auditing[prompt.id] = (prompt, group)
+
+    def accept(self, prompt: PendingPrompt, group: Group) -> None:
+        """Buffer a group for a coming batch or, if it has nothing to teach, settle its prompt as flat."""
+        self._remove(prompt)
+        if group.experience.useful:
+            self.buffered[prompt.id] = (prompt, group)
+        else:
+            self._flat += 1
+
+    def give_back(self, prompt: PendingPrompt, failure: str | None = None) -> None:
+        """Return a prompt in flight to the queue or, with a `failure`, set it aside for good."""
+        self._remove(prompt)
+        if failure:
+            self._set_aside(prompt, failure)
+        else:
+            self.queue.add(prompt, retry=True)
 
     def take(self, count: int) -> list[Group]:
-        """Start training on the groups with the oldest weights."""
+        """Move up to `count` buffered groups into training, those with the oldest weights first, and return them."""
         taken = sorted(self.buffered.values(), key=lambda each: each[1].first_version)[:count]
-        for ticket, _ in taken:
-            self.training[ticket.id] = self.buffered.pop(ticket.id)
+        for prompt, _ in taken:
+            self.training[prompt.id] = self.buffered.pop(prompt.id)
         return [group for _, group in taken]
 
     def settle(self) -> None:
+        """Count the prompts in training as trained."""
         self._trained += len(self.training)
         self.training = {}
 
-    def cut(self) -> LedgerSnapshot:
-        returned = (ticket for ticket, _ in self.returned())
-        tickets = itertools.chain(self.line, self.leased.values(), returned)
-        unsettled = self._unread | {ticket.id: (ticket.attempts, ticket.crashes) for ticket in tickets}
+    def snapshot(self) -> LedgerSnapshot:
+        """Return the state for a checkpoint. A resume issues again every prompt that is now in flight."""
+        prompts = itertools.chain(self.queue, self.leased.values(), (prompt for prompt, _ in self.returned()))
+        unsettled = self._to_reread | {prompt.id: (prompt.attempts, prompt.crashes) for prompt in prompts}
         return LedgerSnapshot(
             cursor=self._cursor,
             unsettled=dict(sorted(unsettled.items())),
@@ -119,11 +136,13 @@ class Ledger:
             failed=self._failed,
         )
 
-    def _remove(self, ticket: PendingPrompt) -> None:
+    def _remove(self, prompt: PendingPrompt) -> None:
+        """Take a prompt in flight out of the one place that holds it."""
         places: tuple[dict[int, Any], ...] = (self.leased, self.auditing, self.buffered, self.training)
-        (place,) = (place for place in places if ticket.id in place)
-        del place[ticket.id]
+        (place,) = (place for place in places if prompt.id in place)
+        del place[prompt.id]
 
-    def _set_aside(self, ticket: PendingPrompt, reason: str) -> None:
+    def _set_aside(self, prompt: PendingPrompt, reason: str) -> None:
+        """Settle a prompt as failed, and keep its row for failed.jsonl."""
         self._failed += 1
-        self.failures.append({"id": ticket.id, "reason": reason, "attempts": ticket.attempts, "row": ticket.prompt})
+        self.failures.append({"id": prompt.id, "reason": reason, "attempts": prompt.attempts, "row": prompt.row})

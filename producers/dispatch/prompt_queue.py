@@ -1,72 +1,81 @@
-"""A prompt on its way to a worker, and the line that it waits in."""
+"""A prompt that is not yet settled, and the queue in which it waits for a worker."""
 
 from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from russet.environments.protocol import Prompt
+from russet.queues.messages import Payload
 
 CRASHES_BEFORE_SOLO = 2
 
 
 @dataclass
 class PendingPrompt:
+    """A prompt that has been read from the backlog, with the history of its attempts."""
+
     id: int
-    prompt: Prompt
-    tokens: list[int]
+    row: Prompt
+    payload: Payload
     evaluation: bool = False
     attempts: int = 0
+    """Failed attempts so far."""
     crashes: int = 0
-    """Attempts that ended with the loss of the worker."""
+    """Those of them that ended with the loss of the worker."""
     not_before: float = 0.0
+    """The end of its back-off."""
     avoid: set[str] = field(default_factory=set)
-    """Workers that have let it down. It returns to one only if there is no other."""
-    moved: bool = False
+    """Workers that have failed it. It returns to one only if there is no other."""
+    reassigned: bool = False
     """It has been taken from a slow worker once, and will not be again."""
 
     @property
     def solo(self) -> bool:
-        """It may be what kills workers, so it goes out alone and takes no other prompt down with it."""
+        """Whether it must be its worker's only task, because it may be what crashes workers."""
         return self.crashes >= CRASHES_BEFORE_SOLO
 
-    def suits(self, worker: str, ready: Collection[str]) -> bool:
-        """`ready` is every worker that could take it."""
+    def may_go_to(self, worker: str, ready: Collection[str]) -> bool:
+        """Whether this worker may have it: yes, unless the worker has failed it and another in `ready` has not."""
         return worker not in self.avoid or self.avoid.issuperset(ready)
 
 
 class PromptQueue:
-    """Reissued tickets go before fresh ones."""
+    """Prompts waiting for a worker. Those being retried go before fresh ones."""
 
     def __init__(self) -> None:
         self._fresh: deque[PendingPrompt] = deque()
-        self._again: dict[int, PendingPrompt] = {}
+        self._retries: dict[int, PendingPrompt] = {}
 
     def __len__(self) -> int:
-        return len(self._fresh) + len(self._again)
+        return len(self._fresh) + len(self._retries)
 
     def __iter__(self) -> Iterator[PendingPrompt]:
-        yield from self._again.values()
+        yield from self._retries.values()
         yield from self._fresh
 
     @property
-    def fresh(self) -> int:
+    def fresh_count(self) -> int:
+        """How many of the waiting prompts have never been issued."""
         return len(self._fresh)
 
-    def add(self, ticket: PendingPrompt, again: bool = False) -> None:
-        if again or ticket.attempts:
-            self._again[ticket.id] = ticket
+    def add(self, prompt: PendingPrompt, retry: bool = False) -> None:
+        """Put a prompt at the back of the fresh ones or, if it has been issued before, of the retries."""
+        if retry or prompt.attempts:
+            self._retries[prompt.id] = prompt
         else:
-            self._fresh.append(ticket)
+            self._fresh.append(prompt)
 
-    def solos(self, now: float) -> list[PendingPrompt]:
-        return [ticket for ticket in self._again.values() if ticket.solo and ticket.not_before <= now]
+    def due_solos(self, now: float) -> list[PendingPrompt]:
+        """List the prompts that must go out alone and whose back-off is over."""
+        return [prompt for prompt in self._retries.values() if prompt.solo and prompt.not_before <= now]
 
-    def remove(self, ticket: PendingPrompt) -> None:
-        del self._again[ticket.id]
+    def remove_solo(self, prompt: PendingPrompt) -> None:
+        """Take out a prompt that `due_solos` listed."""
+        del self._retries[prompt.id]
 
     def pop(self, worker: str, ready: Collection[str], now: float) -> PendingPrompt | None:
-        """The next ticket for a worker, solo ones aside."""
-        for ticket in self._again.values():
-            if ticket.not_before <= now and not ticket.solo and ticket.suits(worker, ready):
-                return self._again.pop(ticket.id)
+        """Take out the next prompt that this worker may have, skipping solo ones. None if there is none."""
+        for prompt in self._retries.values():
+            if prompt.not_before <= now and not prompt.solo and prompt.may_go_to(worker, ready):
+                return self._retries.pop(prompt.id)
         return self._fresh.popleft() if self._fresh else None

@@ -1,74 +1,87 @@
-"""What has happened lately, as the evidence for a diagnosis, and where the trainer's time has gone."""
+"""Statistics of the recent past, from which `russet status` diagnoses a run."""
 
 import math
+import statistics
 from collections import Counter, deque
 from dataclasses import dataclass
 
-from russet.queues.records import Group
+from russet.queues.records import Experience
 from russet.queues.summary import PHASES, Activity, Recent
 from russet.queues.verdicts import Verdict
 
-GROUPS = 64
-HORIZON = 300.0
-"""Seconds over which a moment's weight falls to about a third."""
+RECENT_GROUPS = 64
+DECAY_SECONDS = 300.0
+"""The time constant of the moving averages."""
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _GroupStats:
+    """What is remembered of one recent group."""
+
     drop: Verdict | None = None
     flat: bool = False
     reward: float = 0.0
-    truncated: float = 0.0
+    cut_off: float = 0.0
 
 
 class RecentStats:
+    """Keeps what became of the last few dozen groups, and where the trainer's and the workers' time has gone."""
+
     def __init__(self, seconds: dict[str, float]) -> None:
         self.seconds = dict.fromkeys(PHASES, 0.0) | seconds
-        """By phase, over all terms."""
+        """The trainer's time by phase, over all terms."""
         self.mismatch: float | None = None
-        self._seen: deque[_Seen] = deque(maxlen=GROUPS)
-        self._then: float | None = None
-        self._watched = self._starved = self._idle = 0.0
+        self._groups: deque[_GroupStats] = deque(maxlen=RECENT_GROUPS)
+        self._counted_until: float | None = None
+        # Exponentially decayed seconds.
+        self._observed = 0.0
+        self._trainer_waiting = 0.0
+        self._workers_idle = 0.0
 
-    def accepted(self, group: Group) -> None:
-        reward = sum(sample.reward for sample in group.experience.samples) / len(group.experience.samples)
-        truncated = sum(sample.stop == "length" and sample.reward <= 0 for sample in group.experience.samples) / len(
-            group.experience.samples
+    def note_accepted(self, experience: Experience) -> None:
+        """Remember a group that passed intake, whether or not it is flat."""
+        rewards = experience.rewards
+        cut_off = [cut and reward <= 0 for cut, reward in zip(experience.truncated, rewards, strict=True)]
+        self._groups.append(
+            _GroupStats(None, not experience.useful, statistics.fmean(rewards), statistics.fmean(cut_off))
         )
-        self._seen.append(_Seen(None, (not group.experience.useful), reward, truncated))
 
-    def dropped(self, verdict: Verdict) -> None:
-        self._seen.append(_Seen(verdict))
+    def note_dropped(self, verdict: Verdict) -> None:
+        """Remember a group that was not counted."""
+        self._groups.append(_GroupStats(verdict))
 
-    def passed(self, now: float, activity: Activity, has_prompts: bool, idle_share: float | None) -> None:
-        """The time since the last call went on `activity`. `idle_share` is None when no worker is ready."""
-        elapsed, self._then = 0.0 if self._then is None else now - self._then, now
-        phase = _phase(activity, has_prompts)
+    def count_time(self, now: float, activity: Activity, has_prompts: bool, idle_share: float | None) -> None:
+        """Put the time since the last call down to `activity`. `idle_share` is None when no worker is ready."""
+        elapsed = 0.0 if self._counted_until is None else now - self._counted_until
+        self._counted_until = now
+        phase = _phase_of(activity, has_prompts)
         self.seconds[phase] += elapsed
         if has_prompts and idle_share is not None and phase in ("waiting", "training"):
-            kept = math.exp(-elapsed / HORIZON)
-            weight = HORIZON * (1 - kept)
-            self._watched = kept * self._watched + weight
-            self._starved = kept * self._starved + weight * (phase == "waiting")
-            self._idle = kept * self._idle + weight * idle_share
+            decay = math.exp(-elapsed / DECAY_SECONDS)
+            weight = DECAY_SECONDS * (1 - decay)
+            self._observed = decay * self._observed + weight
+            self._trainer_waiting = decay * self._trainer_waiting + weight * (phase == "waiting")
+            self._workers_idle = decay * self._workers_idle + weight * idle_share
 
     def summary(self) -> Recent:
-        accepted = [seen for seen in self._seen if not seen.drop]
-        flat = [seen for seen in accepted if seen.flat]
+        """Return these statistics as they appear in the run's summary."""
+        accepted = [group for group in self._groups if not group.drop]
+        flat = [group for group in accepted if group.flat]
         return Recent(
             groups=len(accepted),
             flat=len(flat),
-            flat_reward=sum(seen.reward for seen in flat) / max(1, len(flat)),
-            cut_off=sum(seen.truncated for seen in accepted) / max(1, len(accepted)),
-            dropped=dict(Counter(seen.drop.value for seen in self._seen if seen.drop)),
+            flat_reward=sum(group.reward for group in flat) / max(1, len(flat)),
+            cut_off=sum(group.cut_off for group in accepted) / max(1, len(accepted)),
+            dropped=dict(Counter(group.drop.value for group in self._groups if group.drop)),
             mismatch=self.mismatch,
-            seconds=self._watched,
-            trainer_waiting=self._starved / self._watched if self._watched else 0.0,
-            workers_idle=self._idle / self._watched if self._watched else 0.0,
+            seconds=self._observed,
+            trainer_waiting=self._trainer_waiting / self._observed if self._observed else 0.0,
+            workers_idle=self._workers_idle / self._observed if self._observed else 0.0,
         )
 
 
-def _phase(activity: Activity, has_prompts: bool) -> str:
+def _phase_of(activity: Activity, has_prompts: bool) -> str:
+    """Map what the trainer is doing to the phase that its time is counted under."""
     if activity == "waiting for groups":
         return "waiting" if has_prompts else "idle"
     return activity if activity in PHASES else "other"

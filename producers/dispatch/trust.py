@@ -1,4 +1,4 @@
-"""Whose groups are verified, and who is quarantined. An invite answers for all its workers; any other, for itself."""
+"""Which groups are audited, and who is quarantined for failing audits."""
 
 import math
 import random
@@ -12,84 +12,107 @@ from russet.queues.summary import Standing
 STRIKES = 3
 
 
-def subject_of(worker: str) -> str:
-    return worker if (credential := credential_of(worker)) == OPERATOR else credential
+def party_of(worker: str) -> str:
+    """Return who answers for a worker's audits: its invite's name or, if it has no invite, its own id."""
+    credential = credential_of(worker)
+    return worker if credential == OPERATOR else credential
 
 
 class Trust:
+    """Keeps each party's audit record, picks the groups to audit, and decides on quarantines.
+
+    A party is quarantined only if at least as many others are passing as are failing. When most fail, the fault is
+    more likely the run's own.
+    """
+
     def __init__(self, config: VerifySection, standings: Iterable[Standing] = ()) -> None:
         self._config = config
         self.standings = {standing.name: standing.model_copy() for standing in standings}
         self.invited: Collection[str] = ()
-        self.blamed: str | None = None
-        """The last failure, while too many are failing for it to be any one's fault."""
+        self.common_failure: str | None = None
+        """The last failure, while too many parties are failing for it to be any one's fault."""
         self._rng = random.SystemRandom()  # A worker must not be able to tell which group is next.
-        self._lowest, self._highest = math.inf, -math.inf
-        self._vouched: set[str] = set()
-        """Who has passed since the latest suspect's first failure."""
+        self._lowest_reward = math.inf
+        self._highest_reward = -math.inf
         self._suspects: set[str] = set()
+        self._recently_passed: set[str] = set()
+        """The parties that have passed an audit since the latest suspect's first failure."""
 
     @property
     def active(self) -> bool:
-        """The operator's own workers are verified beside invited ones, to show whether the run itself is sound."""
+        """Whether the run audits at all. If so it audits the operator's workers too, as a control."""
         return self._config.always or bool(self.invited)
 
-    def quarantine(self, worker: str) -> str | None:
-        standing = self.standings.get(subject_of(worker))
+    def quarantine_reason(self, worker: str) -> str | None:
+        """Return the failure for which a worker's party is quarantined, or None if it is not."""
+        standing = self.standings.get(party_of(worker))
         return standing.last_failure if standing and standing.quarantined else None
 
-    def wants(self, group: Group) -> bool:
+    def should_audit(self, group: Group) -> bool:
+        """Whether to audit a group: its party is new or in doubt, a reward is a new extreme, or it is drawn by lot."""
         if not self.active:
             return False
-        standing, rewards = self._standing(group.worker), [sample.reward for sample in group.experience.samples]
+        standing = self._standing(group.worker)
+        rewards = group.experience.rewards
         return (
             standing.streak < self._config.first
-            or (bool(self._suspects) and standing.name not in self._vouched)
-            or not self._lowest <= min(rewards) <= max(rewards) <= self._highest
+            or (bool(self._suspects) and standing.name not in self._recently_passed)
+            or not self._lowest_reward <= min(rewards) <= max(rewards) <= self._highest_reward
             or self._rng.random() < self._config.share
         )
 
-    def passed(self, group: Group, conclusive: bool) -> None:
-        """An audit is not conclusive when the weights have since moved too far to judge log-probabilities."""
-        rewards, standing = [sample.reward for sample in group.experience.samples], self._standing(group.worker)
-        self._lowest, self._highest = min(self._lowest, *rewards), max(self._highest, *rewards)
+    def note_pass(self, group: Group, conclusive: bool) -> None:
+        """Record a passed audit. Only a conclusive one, which could judge log-probabilities, adds to the streak."""
+        standing = self._standing(group.worker)
+        self._lowest_reward = min(self._lowest_reward, *group.experience.rewards)
+        self._highest_reward = max(self._highest_reward, *group.experience.rewards)
         standing.verified += 1
-        if conclusive:
-            standing.conclusive += 1
-            standing.streak += 1
-            self._vouched.add(standing.name)
-            if standing.streak >= self._config.first:
-                standing.strikes = 0
-                self._suspects.discard(standing.name)
-                self.blamed = self.blamed if self._suspects else None
+        if not conclusive:
+            return
+        standing.conclusive += 1
+        standing.streak += 1
+        self._recently_passed.add(standing.name)
+        if standing.streak >= self._config.first:
+            standing.strikes = 0
+            self._suspects.discard(standing.name)
+            if not self._suspects:
+                self.common_failure = None
 
-    def doubted(self, worker: str) -> None:
-        """An audit could not be finished. That is no strike, but it must not be a way out of being audited."""
+    def note_unfinished(self, worker: str) -> None:
+        """Record an audit that could not be finished. It is no strike, but resets the streak, so it is no way out."""
         self._standing(worker).streak = 0
 
-    def failed(self, worker: str, reason: str, present: Iterable[str]) -> bool:
-        """Returns whether this quarantines the worker. `present` is every worker that is."""
+    def note_failure(self, worker: str, reason: str, present: Iterable[str]) -> bool:
+        """Record a failed audit, and return whether it quarantines the party. `present` is every live worker's id."""
         standing = self._standing(worker)
-        standing.failed, standing.strikes, standing.streak = standing.failed + 1, standing.strikes + 1, 0
+        standing.failed += 1
+        standing.strikes += 1
+        standing.streak = 0
         standing.last_failure = reason
         if standing.name not in self._suspects:
             self._suspects.add(standing.name)
-            self._vouched = set()
+            self._recently_passed = set()
         if standing.strikes < STRIKES or standing.quarantined:
             return False
-        here = {subject_of(each) for each in present} | {standing.name}
-        standing.quarantined = len(here & self._suspects) <= len((here & self._vouched) - self._suspects)
-        self.blamed = None if standing.quarantined else reason
+        parties = {party_of(each) for each in present} | {standing.name}
+        failing = parties & self._suspects
+        passing = (parties & self._recently_passed) - self._suspects
+        standing.quarantined = len(failing) <= len(passing)
+        self.common_failure = None if standing.quarantined else reason
         if standing.quarantined:
             self._suspects.discard(standing.name)
-            self._vouched.discard(standing.name)
+            self._recently_passed.discard(standing.name)
         return standing.quarantined
 
-    def forget(self, credential: str) -> None:
-        self.standings.pop(credential, None)
-        self._suspects.discard(credential)
-        self._vouched.discard(credential)
+    def forget(self, invite: str) -> None:
+        """Erase the audit record of an invite that was revoked or replaced."""
+        self.standings.pop(invite, None)
+        self._suspects.discard(invite)
+        self._recently_passed.discard(invite)
 
     def _standing(self, worker: str) -> Standing:
-        name = subject_of(worker)
-        return self.standings.get(name) or self.standings.setdefault(name, Standing(name=name))
+        """Return the audit record of a worker's party, starting one if there is none."""
+        name = party_of(worker)
+        if name not in self.standings:
+            self.standings[name] = Standing(name=name)
+        return self.standings[name]

@@ -1,32 +1,30 @@
-"""One term of `russet train`: start the parts, run the trainer, and end them in order."""
+"""One term of a run: start its parts, train, and end them in order."""
 
 import functools
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from redis import Redis
 from rich.console import Console
 
-from russet.environments.chat import Tokenizer
 from russet.environments.protocol import BadPrompt
 from russet.errors import UserError, brief
-from russet.files.atomic import atomic_folder
 from russet.files.journal import Journal
 from russet.host.local_workers import LocalWorkers
 from russet.host.redis_server import RedisServer
-from russet.models.source import write_description
 from russet.monitoring.diagnosis import explain_stall
 from russet.monitoring.exporter import TRAINER_ADDRESS, serve_metrics
 from russet.monitoring.notify import Notifier
 from russet.monitoring.progress import Progress
 from russet.monitoring.trackers import Trackers
-from russet.producers.coordinator import Coordinator, Patience
+from russet.producers.coordinator import Coordinator, StopRules
 from russet.producers.dispatch.admission import AdmissionWindow
-from russet.producers.dispatch.dispatcher import Dispatcher, Rules
+from russet.producers.dispatch.dispatcher import Dispatcher, DispatchRules
 from russet.producers.dispatch.fleet import Fleet
 from russet.producers.dispatch.ledger import Ledger, LedgerSnapshot
 from russet.producers.dispatch.trust import Trust
@@ -37,89 +35,106 @@ from russet.queues.batches import Ending
 from russet.queues.client_channel import snapshot
 from russet.queues.connection import connect
 from russet.queues.invites import pack_certificate
-from russet.queues.messages import ProxyAddress
+from russet.queues.messages import Head, ProxyAddress
 from russet.queues.summary import Score, StepMetrics, StoredVersion, Summary
 from russet.queues.trainer_channel import TrainerChannel, latest_term
 from russet.remote.listening import certificate_file, start_proxy
 from russet.run.backups import Uploader, save_identity
 from russet.run.export import save_report
 from russet.run.folder import RunFolder, worker_variables
+from russet.run.indexes import api_key
 from russet.run.preflight import Plan
 from russet.run.signals import Signals
-from russet.run.specs import longest_prompt, make_head_writer, make_spec, make_token_env
-from russet.trainer.checkpoints import Checkpoints, Manifest
+from russet.run.specs import HeadWriter, published_index
+from russet.run.text_workload import TextWorkload
+from russet.run.workload import Workload
+from russet.trainer.checkpoints import Checkpoint, Checkpoints, Manifest
 from russet.trainer.history import History
-from russet.trainer.text.intake import check_record
-from russet.weights.chain import StoredObject, model_key
+from russet.trainer.loop import Trainer
+from russet.weights.chain import BASE_PREFIX, StoredObject, base_from_listing, model_key
 from russet.weights.ownership import TAKEN_OVER
 from russet.weights.publisher import Publisher
 from russet.weights.stores import FolderStore
 
 if TYPE_CHECKING:
-    from russet.trainer.loop import Trainer
     from russet.trainer.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
-FAREWELL = 30.0
-"""Most seconds that the run's own Redis stays up for workers to hear that the run has ended."""
+FAREWELL_SECONDS = 30.0
+"""The longest that the run's own Redis stays up for workers to hear that the run has ended."""
 
 
 class Session:
+    """Runs one term, for any workload, from a plan that has passed preflight.
+
+    It builds and owns every part: Redis, the TLS proxy, local workers, the coordinator, its I/O threads, the publisher
+    and the trainer. `run` blocks, on the main thread. The parts' own threads call back only the `_on_` methods.
+    """
+
     def __init__(
-        self, plan: Plan, folder: RunFolder, console: Console, ranks: "Ranks | None", notifier: Notifier
+        self,
+        plan: Plan,
+        folder: RunFolder,
+        console: Console,
+        ranks: "Ranks | None",
+        notifier: Notifier,
+        open_workload: Callable[[Plan, RunFolder, Checkpoint | None], Workload] = TextWorkload,
     ) -> None:
-        self._plan, self._folder, self._console, self._ranks, self._notifier = plan, folder, console, ranks, notifier
+        self._plan = plan
+        self._folder = folder
+        self._console = console
+        self._ranks = ranks
+        self._notifier = notifier
         self._checkpoints = Checkpoints(folder.checkpoints)
         self._checkpoint = self._checkpoints.latest()
         self._start = self._checkpoint.manifest if self._checkpoint else Manifest()
-        self.signals, self.exported, self._passed = Signals(), False, False
-        # A checkpoint has the weights, and the folder has the rest: a resume needs the original model no more.
-        model = None if self._checkpoint else plan.source.fetch()
-        if not plan.run_file.term:
-            assert model
-            with atomic_folder(folder.description, replace=True) as fresh:
-                write_description(model, fresh)
-        self._tokenizer = Tokenizer(folder.description)
-        self._spec = make_spec(plan, folder.description, self._tokenizer)
-        self._token_env = make_token_env(plan, self._spec, self._tokenizer)
+        self._workload = open_workload(plan, folder, self._checkpoint)
         try:
-            self._held_out = [(prompt, self._token_env.prompt_tokens(prompt)) for prompt in plan.held_out]
+            self._held_out = [(row, self._workload.intake.prepare(row)) for row in plan.held_out]
         except BadPrompt as error:
             raise UserError(f"A held-out prompt cannot be used: {error}. Take it out of its file.") from error
-        self._longest_prompt = longest_prompt(plan, self._token_env, [len(tokens) for _, tokens in self._held_out])
+        self._claim_lost = False
+        self.signals = Signals()
+        self.exported = False
+        """Whether this term wrote the final model."""
 
     def run(self) -> Summary:
+        """Train until the run ends, save what there is to save, and return the final summary."""
         plan, folder = self._plan, self._folder
         with ExitStack() as stack:
             if plan.run_file.own_redis:
                 stack.enter_context(closing(RedisServer(plan.run_file.redis_url, folder.logs / "redis.log")))
-            self._open(stack)
-            stack.enter_context(self.signals.catching(self._desk.end))
+            client = stack.enter_context(connect(plan.run_file.redis_url))
+            channel = self._claim_run(client, stack)
+            self._start_serving(channel, stack)
+            coordinator = self._coordinator
+            stack.enter_context(self.signals.catching(coordinator.end))
             variables = worker_variables(plan.run_file, plan.recipe.env)
             folder.save_worker_env(variables)
-            self._introduce()
+            self._log_opening()
             if plan.environment.info.index and Path(plan.recipe.env.index).is_absolute():
                 variables["RUSSET_INDEX"] = os.environ.get("RUSSET_INDEX") or plan.recipe.env.index
-            workers = stack.enter_context(closing(LocalWorkers(plan.workers, variables, folder.logs, self._on_refusal)))
-            progress = Progress(self._console, self._desk.summary)
-            with progress.showing(), self._notifier.watching(self._desk.summary, lambda: self._desk.dispatcher.usable):
+            workers = LocalWorkers(plan.workers, variables, folder.logs, self._on_local_refusal)
+            stack.callback(workers.close)
+            progress = Progress(self._console, coordinator.summary)
+            with progress.showing(), self._notifier.watching(coordinator.summary, lambda: coordinator.usable_groups):
                 self._train(progress, stack)
-            return self._conclude(workers)
+            return self._finish(workers)
 
-    def _open(self, stack: ExitStack) -> None:
-        """Claim the run, and start answering workers and commands."""
-        plan, folder, recipe, run = self._plan, self._folder, self._plan.recipe, self._plan.run_file.run
-        client = stack.enter_context(connect(plan.run_file.redis_url))
-        term = self._term = max(plan.run_file.term, latest_term(client, run)) + 1
-        # Claimed first: a folder that recorded a term which another trainer won would take itself to be current.
-        plan.store.claim(term, recipe.queue.worker_timeout, self._on_passed)
+    def _claim_run(self, client: Redis, stack: ExitStack) -> TrainerChannel:
+        """Take the next term in the store, the folder and Redis, and upload the run's files and own prompts."""
+        plan, folder, recipe = self._plan, self._folder, self._plan.recipe
+        self._term = max(plan.run_file.term, latest_term(client, plan.run_file.run)) + 1
+        # The store first: a folder that recorded a term which another trainer won would take itself to be current.
+        plan.store.claim(self._term, recipe.queue.worker_timeout, self._on_claim_lost)
         stack.callback(plan.store.release)
         folder.held_out.replace(plan.held_out)
-        folder.save_run_file(run_file := plan.run_file.model_copy(update={"term": term}))
-        port = TrainerChannel(client, run, term)
-        port.claim()
-        for name in self._spec.files:
+        run_file = plan.run_file.model_copy(update={"term": self._term})
+        folder.save_run_file(run_file)
+        channel = TrainerChannel(client, run_file.run, self._term)
+        channel.claim()
+        for name in self._workload.intake.spec.files:
             with (folder.description / name).open("rb") as file:
                 plan.store.put(model_key(name), file)
         plan.backlog.refresh()
@@ -127,67 +142,80 @@ class Session:
             plan.backlog.add_recipe_prompts(plan.prompts, recipe.data.epochs, recipe.seed)
             plan.prompts.clear()
         save_identity(plan.store, folder, run_file)
+        return channel
 
-        earlier = folder.saved_summary() or Summary(run=run)
-        self._desk = self._make_desk(earlier)
-        self._history = History(folder.path, self._tokenizer.decode, self._start.step)
-        above = max(self._start.version, earlier.version if earlier.versions else -1)
+    def _start_serving(self, channel: TrainerChannel, stack: ExitStack) -> None:
+        """Build the coordinator and what surrounds it, and start answering workers, commands and Prometheus."""
+        plan, folder, recipe = self._plan, self._folder, self._plan.recipe
+        earlier = folder.saved_summary() or Summary(run=plan.run_file.run)
+        self._coordinator = self._make_coordinator(earlier)
+        self._history = History(folder.path, self._workload.render_sample, self._start.step)
+        self._head = self._make_head(stack)
+        last_version = max(self._start.version, earlier.version if earlier.versions else -1)
         self._publisher = Publisher(
-            plan.store, recipe.weights, folder.path, recipe.train.max_idle, self._announce, self._fail, above
+            plan.store, recipe.weights, folder.path, recipe.train.max_idle, self._on_version, self._fail, last_version
         )
-        self._head = make_head_writer(plan, term, self._spec, *self._listen(stack))
-        invitations = Invitations(folder.invites, run)
-        self._service = RedisIO(
-            self._desk, port, plan.backlog, invitations, self._token_env.prompt_tokens, self._head, self._save_summary
+        self._redis_io = RedisIO(
+            self._coordinator,
+            channel,
+            plan.backlog,
+            Invitations(folder.invites, plan.run_file.run),
+            self._head,
+            prepare=self._workload.intake.prepare,
+            save_summary=self._on_summary,
+            request_anchor=self._publisher.repair,
         )
-        self._service.on_broken_route = self._publisher.repair
-        scrape = functools.partial(snapshot, client, lambda: [self._desk.summary()])
+        scrape = functools.partial(snapshot, channel.client, lambda: [self._coordinator.summary()])
         url = stack.enter_context(serve_metrics(scrape, plan.metrics or TRAINER_ADDRESS, or_any_port=not plan.metrics))
-        self._desk.note(metrics_url=url)
-        stack.callback(self._service.close)
-        self._service.start()
+        self._coordinator.update_summary(metrics_url=url)
+        stack.callback(self._redis_io.close)
+        self._redis_io.start()
         folder.started()
 
-    def _make_desk(self, earlier: Summary) -> Coordinator:
-        plan, recipe, start, cut = (
-            self._plan,
-            self._plan.recipe,
-            self._start,
-            LedgerSnapshot.model_validate(self._start.ledger),
-        )
-        if cut.cursor > len(plan.backlog):
+    def _make_coordinator(self, earlier: Summary) -> Coordinator:
+        """Restore the ledger from the checkpoint, and the workers' totals from the last term's summary."""
+        plan, recipe, start = self._plan, self._plan.recipe, self._start
+        ledger = LedgerSnapshot.model_validate(start.ledger)
+        if ledger.cursor > len(plan.backlog):
             raise UserError(f"{plan.store} lacks some of this run's prompts. Restore its backlog folder from a copy.")
         dispatcher = Dispatcher(
-            Rules(self._term, recipe.seed, self._spec, recipe.queue, check_record),
-            Ledger(cut, len(plan.backlog)),
+            DispatchRules(self._term, recipe.seed, recipe.queue, self._workload.intake),
+            Ledger(ledger, len(plan.backlog)),
             Fleet(earlier),
             AdmissionWindow(recipe.train.groups_per_step, recipe.train.max_staleness, recipe.train.steps, start.step),
             Trust(recipe.verify, earlier.standings),
         )
         summary = Summary(
-            run=earlier.run, term=self._term, steps=start.step, eval=start.scores, target_steps=recipe.train.steps
+            run=earlier.run,
+            term=self._term,
+            steps=start.step,
+            eval=start.scores,
+            target_steps=recipe.train.steps,
+            version=earlier.version,
+            versions=earlier.versions,
         )
-        return Coordinator(
-            dispatcher,
-            summary.model_copy(update={"version": earlier.version, "versions": earlier.versions}),
-            self._held_out,
-            Patience(recipe.train.max_idle, recipe.eval.timeout),
-            Journal(self._folder.path / "failed.jsonl"),
-            open_ended=not has_own_prompts(recipe.data, plan.environment),
-            explain=explain_stall,
-        )
+        open_ended = not has_own_prompts(recipe.data, plan.environment)
+        rules = StopRules(recipe.train.max_idle, recipe.eval.timeout, open_ended)
+        failures = Journal(self._folder.path / "failed.jsonl")
+        return Coordinator(dispatcher, summary, self._held_out, rules, failures, explain_stall)
 
-    def _listen(self, stack: ExitStack) -> tuple[ProxyAddress | None, str | None]:
-        """Open the gate, if there is to be one. Returns its address, and its secret if it serves the store."""
-        run_file, store, path = self._plan.run_file, self._plan.store.inner, self._folder.path
-        if not (listening := run_file.listening):
-            return None, None
-        served = store.root if isinstance(store, FolderStore) else None
-        stack.enter_context(closing(start_proxy(listening, path, run_file.redis_url, served)))
-        certificate = pack_certificate(certificate_file(path, listening.advertise).read_text())
-        return ProxyAddress(address=listening.advertise, certificate=certificate), listening.secret if served else None
+    def _make_head(self, stack: ExitStack) -> HeadWriter:
+        """Build the head for this term, first starting the TLS proxy that it names if the run has `--listen`."""
+        plan, path, env = self._plan, self._folder.path, self._plan.recipe.env
+        proxy = secret = None
+        if listening := plan.run_file.listening:
+            store = plan.store.inner
+            served = store.root if isinstance(store, FolderStore) else None
+            stack.enter_context(closing(start_proxy(listening, path, plan.run_file.redis_url, served)))
+            certificate = pack_certificate(certificate_file(path, listening.advertise).read_text())
+            proxy = ProxyAddress(address=listening.advertise, certificate=certificate)
+            secret = listening.secret if served else None
+        key = api_key() if env.url or env.retriever_url else None
+        head = Head(term=self._term, spec=self._workload.intake.spec, gate=proxy, api_key=key)
+        return HeadWriter(head, plan.store, secret, published_index(plan))
 
-    def _introduce(self) -> None:
+    def _log_opening(self) -> None:
+        """Tell the user where the run is, and how to add workers and prompts."""
         plan, path, run = self._plan, self._folder.path, self._plan.run_file.run
         verb = f"Resuming at step {self._start.step}:" if plan.run_file.term else "Starting"
         log.info("%s run %s in %s. Weights go to %s.", verb, run, path, plan.store)
@@ -195,7 +223,7 @@ class Session:
             log.info(
                 "Checkpoints go there too. On another machine, resume with: --store %s --run %s", plan.location, run
             )
-        log.info("Metrics are at %s.", self._desk.summary().metrics_url)
+        log.info("Metrics are at %s.", self._coordinator.summary().metrics_url)
         if listening := plan.run_file.listening:
             log.info("Listening as %s. Invite a machine with: russet invite NAME --dir %s", listening.advertise, path)
         elif not plan.workers:
@@ -204,99 +232,108 @@ class Session:
             log.info("Add prompts with: russet enqueue FILE --dir %s", path)
 
     def _train(self, progress: Progress, stack: ExitStack) -> None:
-        """Train until the run ends, then save what there is to save, whatever ended it."""
+        """Train until the run ends, then checkpoint and export if that is safe, whatever ended it."""
         trainer = None
         with closing(Uploader(self._plan.store, self._folder, self._term, self._fail)) as uploader:
-            with self._failing():
-                trainer = self._make_trainer(progress, stack)
-                if self._plan.run_file.uploads:
-                    trainer.on_checkpoint = uploader.offer
-                    if self._checkpoint:
-                        uploader.offer(self._checkpoint)
+            upload = uploader.offer if self._plan.run_file.uploads else lambda _: None
+            with self._failing_the_run():
+                trainer = self._make_trainer(progress, upload, stack)
+                if self._checkpoint:
+                    upload(self._checkpoint)
                 trainer.run()
-            self._service.close_inbox()
-            self._desk.close()
-            saving = trainer if not (self._service.superseded or self._passed) else None
-            if saving:
-                with self._failing():
-                    saving.checkpoint()
-            self._desk.note(activity="exporting")
+            self._redis_io.close_inbox()
+            self._coordinator.end_training()
+            if self._redis_io.superseded or self._claim_lost:
+                trainer = None  # The run is another trainer's, so this one saves nothing.
+            if trainer:
+                with self._failing_the_run():
+                    trainer.checkpoint()
+            self._coordinator.update_summary(activity="exporting")
             self._publisher.close()
-            if saving and saving.consistent and not saving.learner.ranks.broken:
-                with self._failing():
-                    from russet.run.assembly import leave_model
-
-                    leave_model(self._plan, self._folder, saving.learner)
+            if trainer and trainer.can_save:
+                with self._failing_the_run():
+                    self._workload.export(trainer.learner)
                     self.exported = True
 
-    def _make_trainer(self, progress: Progress, stack: ExitStack) -> "Trainer":
-        # Imported late: the workers load torch in these same seconds.
-        from russet.run.assembly import make_learner, settle_base
-        from russet.trainer.loop import Trainer
-        from russet.trainer.text.audit import Auditor
-
-        plan, folder, recipe, spec = self._plan, self._folder, self._plan.recipe, self._spec
-        if (base := settle_base(plan, folder)) and recipe.train.lora_rank:
+    def _make_trainer(self, progress: Progress, upload: Callable[[Checkpoint], None], stack: ExitStack) -> Trainer:
+        """Load the workload's learner, which takes the longest, and build the training loop around it."""
+        plan, recipe = self._plan, self._plan.recipe
+        learner = self._workload.learner(self._ranks)
+        if recipe.train.lora_rank and (base := base_from_listing(plan.store.sizes(BASE_PREFIX))):
             self._head.set_base(base)
-        learner = make_learner(plan, folder, self._checkpoint, spec.vocabulary, bool(base), self._ranks)
-        learner.prove_fit(self._longest_prompt, min(spec.max_new_tokens, spec.context - self._longest_prompt))
-        trackers = Trackers(recipe.log, spec.run, folder.path, recipe.settings(), self._start.step)
+        trackers = Trackers(recipe.log, plan.run_file.run, self._folder.path, recipe.settings(), self._start.step)
         stack.callback(trackers.close)
 
         def report(event: StepMetrics | Score) -> None:
             progress.report(event)
             trackers.record(event)
 
-        auditor = Auditor(learner, spec, self._token_env, recipe.env.regrade)
-        parts = (learner, auditor, self._desk, self._publisher, self._checkpoints, self._history)
-        return Trainer(*parts, recipe.train, recipe.eval, self._start, report, self._head.set_reference)
+        return Trainer(
+            learner=learner,
+            coordinator=self._coordinator,
+            publisher=self._publisher,
+            checkpoints=self._checkpoints,
+            history=self._history,
+            config=recipe.train,
+            evaluation=recipe.eval,
+            saved=self._start,
+            on_progress=report,
+            on_reference=self._head.set_reference,
+            on_checkpoint=upload,
+        )
 
-    def _conclude(self, workers: LocalWorkers) -> Summary:
-        ending = self._desk.ending
+    def _finish(self, workers: LocalWorkers) -> Summary:
+        """Tell workers that the run has ended, wait for them to leave, and write the last summary and the report."""
+        coordinator = self._coordinator
+        ending = coordinator.ending
         assert ending
-        self._head.end(ending)
-        self._desk.note(state=ending.state, reason=ending.reason, activity="ended")
-        self._service.flush()
+        self._head.set_ending(ending)
+        coordinator.update_summary(state=ending.state, reason=ending.reason, activity="ended")
+        self._redis_io.flush()
         workers.close()
-        deadline = time.monotonic() + (FAREWELL if self._plan.run_file.own_redis else 1.0)
-        while time.monotonic() < deadline and any(worker.present for worker in self._desk.summary().workers):
+        deadline = time.monotonic() + (FAREWELL_SECONDS if self._plan.run_file.own_redis else 1.0)
+        while time.monotonic() < deadline and coordinator.present_workers():
             time.sleep(0.05)
-        self._service.close()
-        self._service.flush()
-        summary = self._desk.summary()
+        self._redis_io.close()
+        self._redis_io.flush()
+        summary = coordinator.summary()
         try:
             save_report(self._folder.report(summary), self._folder.path / "report.html")
         except UserError as error:
             log.warning("%s", error)
         return summary
 
-    def _announce(self, version: int, links: list[StoredObject]) -> None:
-        self._head.set_version(version, links)
-        versions = [StoredVersion(version=link.version, kind=link.kind, bytes=link.bytes) for link in links]
-        self._desk.note(version=version, versions=versions)
-        self._service.move_head(version)
+    def _on_version(self, version: int, objects: list[StoredObject]) -> None:
+        """Announce a version that the publisher has uploaded, to workers and in the summary."""
+        self._head.set_version(version, objects)
+        stored = [StoredVersion(version=each.version, kind=each.kind, bytes=each.bytes) for each in objects]
+        self._coordinator.set_version(version, stored)
 
-    def _save_summary(self, summary: Summary) -> None:
+    def _on_summary(self, summary: Summary) -> None:
+        """Write summary.json."""
         with suppress(OSError):  # A full disk is reported by the checkpoint, which matters more.
             self._folder.save_summary(summary)
 
-    def _fail(self, reason: str) -> None:
-        self._desk.end(Ending("failed", reason.rstrip("."), evaluate=False))
-
-    def _on_passed(self) -> None:
-        self._passed = True
-        if hasattr(self, "_desk"):
+    def _on_claim_lost(self) -> None:
+        """Fail this term without saving, because a later trainer has claimed the store."""
+        self._claim_lost = True
+        if hasattr(self, "_coordinator"):  # Before there is one, the store's next write ends the term.
             self._fail(TAKEN_OVER)
 
-    def _on_refusal(self, reason: str) -> None:
-        log.warning("%s.", reason.capitalize()[0] + reason[1:])
-        workers = self._desk.summary().workers
+    def _on_local_refusal(self, reason: str) -> None:
+        """Warn that a local worker cannot serve the run, and fail the run if no other worker can."""
+        log.warning("%s.", reason[0].upper() + reason[1:])
+        workers = self._coordinator.summary().workers
         if not any(worker.present and not worker.problem for worker in workers):
             self._fail(next((f"{reason}: {worker.problem}" for worker in workers if worker.problem), reason))
 
+    def _fail(self, reason: str) -> None:
+        """End the run as failed. Any thread may call it."""
+        self._coordinator.end(Ending.failure(reason))
+
     @contextmanager
-    def _failing(self) -> Iterator[None]:
-        """Turn an error into the reason that the run failed."""
+    def _failing_the_run(self) -> Iterator[None]:
+        """Catch any error in the block, and make it the reason that the run failed."""
         try:
             yield
         except UserError as error:
@@ -304,16 +341,3 @@ class Session:
         except Exception as error:
             log.debug("The trainer failed", exc_info=True)
             self._fail(f"{type(error).__name__}: {brief(error)}. See {self._folder.logs / 'trainer.log'}")
-
-
-@contextmanager
-def logging_to(path: Path) -> Iterator[None]:
-    handler = logging.FileHandler(path, encoding="utf-8")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.getLogger("russet").addHandler(handler)
-    try:
-        yield
-    finally:
-        logging.getLogger("russet").removeHandler(handler)
-        with suppress(OSError):
-            handler.close()

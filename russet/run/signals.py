@@ -10,23 +10,27 @@ from russet.queues.batches import Ending
 
 
 class Signals:
+    """Turns Ctrl-C, SIGTERM and SIGHUP into an orderly stop, and remembers which one came."""
+
     def __init__(self) -> None:
         self.caught: int | None = None
 
     @contextmanager
     def catching(self, end: Callable[[Ending], None]) -> Iterator[None]:
+        """Within the block, a signal calls `end`, and a second Ctrl-C exits at once. For the main thread only."""
+
         def handle(number: int, frame: FrameType | None) -> None:
             if self.caught and number == signal.SIGINT:
-                os._exit(128 + number)  # The children's lifelines end them.
+                os._exit(128 + number)  # Child processes are killed when this one dies.
             self.caught = number
             cause = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
             end(Ending("stopped", f"{cause} ended it. Run the same command to resume", evaluate=False))
             with suppress(OSError):
                 os.write(2, b"\nCheckpointing once this step is done. Ctrl-C again quits without.\n")
 
-        # A signal that is ignored, as SIGHUP is under nohup, stays so.
         numbers = [signal.SIGINT, signal.SIGTERM]
-        numbers += [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup it is ignored, and stays so.
+            numbers.append(signal.SIGHUP)
         before = {number: signal.signal(number, handle) for number in numbers}
         try:
             yield

@@ -36,14 +36,14 @@ class Line:
         self.shown = True
 
     def announce(self, version, links):
-        self.writer.move(version, links)
+        self.writer.set_version(version, links)
         if self.shown:
-            self.head = self.writer()
+            self.head = self.writer.build()
 
     def publish(self, *steps):
         for step in steps:
             version = self.publisher.publish(lambda step=step: [("w", weights(step))])
-            until(lambda version=version: self.writer().version == version)
+            until(lambda version=version: self.writer.build().version == version)
 
     def holds(self, version, step):
         until(lambda: self.follower.apply() or self.follower.version == version, 20)
@@ -97,6 +97,6 @@ def test_a_bad_delta_or_a_bad_bit_is_noticed_and_repaired(line, fault):
         path.write_bytes(data)
     else:
         line.bits[-1] ^= 1
-    line.shown, line.head = True, line.writer()
+    line.shown, line.head = True, line.writer.build()
     assert line.holds(version=3, step=3)
     assert line.problems

@@ -55,17 +55,17 @@ def test_a_healthy_run_or_thin_evidence_has_no_finding(calm):
 def test_the_evidence_follows_what_happened_lately():
     stats = RecentStats({"training": 5.0})
     for _ in range(500):
-        stats.accepted(group([sample(), sample()]))
+        stats.note_accepted(group([sample(), sample()]).experience)
     for _ in range(60):
-        stats.accepted(group([sample(reward=1.0, stop="length"), sample(stop="length")]))
-    stats.dropped(Verdict.STALE)
+        stats.note_accepted(group([sample(reward=1.0, stop="length"), sample(stop="length")]).experience)
+    stats.note_dropped(Verdict.STALE)
     for now, activity, has_prompts in [
         (0, "starting", True),
         (1000, "training", True),
         (3000, "waiting for groups", True),
     ]:
-        stats.passed(now, activity, has_prompts, 0.25)
-    stats.passed(9000, "waiting for groups", False, 1.0)
+        stats.count_time(now, activity, has_prompts, 0.25)
+    stats.count_time(9000, "waiting for groups", False, 1.0)
     recent = stats.summary()
     assert (recent.groups, recent.flat, recent.dropped) == (63, 3, {"stale": 1})
     assert (recent.cut_off, recent.trainer_waiting, recent.workers_idle) == pytest.approx((30 / 63, 1, 0.25), abs=0.01)

@@ -9,7 +9,7 @@ from russet.producers.config import VerifySection
 from russet.producers.dispatch.fleet import WORKERS_PER_INVITE
 from russet.producers.dispatch.trust import Trust
 from russet.queues.verdicts import Rejected, Verdict
-from tests.support.dispatch import Bench
+from tests.support.dispatch import VirtualRun
 from tests.support.messages import group, record, sample
 
 LIE = Rejected(Verdict.BAD_REWARD, "it lied")
@@ -21,63 +21,67 @@ def by(worker, reward=1.0):
 
 def test_an_invites_first_groups_are_verified_then_a_share_and_any_new_reward():
     trust = Trust(VerifySection(share=0))
-    assert not trust.wants(by("a.mac"))
+    assert not trust.should_audit(by("a.mac"))
     trust.invited = {"a"}
     for conclusive in [False] * 5 + [True] * 20:
-        assert trust.wants(by("a.mac"))
-        trust.passed(by("a.other"), conclusive)
-    assert (trust.wants(by("a.mac")), trust.wants(by("a.mac", 50.0)), trust.wants(by("b.mac"))) == (False, True, True)
+        assert trust.should_audit(by("a.mac"))
+        trust.note_pass(by("a.other"), conclusive)
+    assert (
+        trust.should_audit(by("a.mac")),
+        trust.should_audit(by("a.mac", 50.0)),
+        trust.should_audit(by("b.mac")),
+    ) == (False, True, True)
     trust._config = VerifySection(share=0.25)
-    assert 300 < sum(trust.wants(by("a.mac")) for _ in range(2000)) < 700
-    trust.failed("a.mac", "it lied", [])
-    assert all(trust.wants(by("a.mac")) for _ in range(50))
+    assert 300 < sum(trust.should_audit(by("a.mac")) for _ in range(2000)) < 700
+    trust.note_failure("a.mac", "it lied", [])
+    assert all(trust.should_audit(by("a.mac")) for _ in range(50))
 
 
 def audited(liars, names="abc"):
-    bench = Bench(prompts=500)
-    bench.dispatcher.trust.invited = set(names)
-    workers = [bench.worker(f"{name}.mac", 1) for name in names]
+    run = VirtualRun(prompts=500)
+    run.dispatcher.trust.invited = set(names)
+    workers = [run.worker(f"{name}.mac", 1) for name in names]
     for _ in range(30):
-        bench.turn(starved=True)
+        run.turn(trainer_waiting=True)
         for worker in workers:
             if worker.tasks:
                 worker.finish()
-        for _, held in list(bench.ledger.auditing.values()):
-            bench.dispatcher.on_audit(held, LIE if held.worker[0] in liars else True, bench.now)
-        bench.step(*workers)
-    return bench, [name for name, standing in bench.dispatcher.trust.standings.items() if standing.quarantined]
+        for _, held in list(run.ledger.auditing.values()):
+            run.dispatcher.on_audit(held, LIE if held.worker[0] in liars else True, run.now)
+        run.step(*workers)
+    return run, [name for name, standing in run.dispatcher.trust.standings.items() if standing.quarantined]
 
 
 def test_a_worker_that_keeps_failing_is_quarantined_and_told_why_at_no_cost_to_prompts():
-    bench, quarantined = audited(liars="b")
-    assert (quarantined, bench.fleet.dropped["bad_reward"], bench.attempts()) == (["b"], 3, 0)
-    assert (bench.workers["b.mac"].told[-1], bench.workers["b.mac"].tasks) == ("it lied", {})
-    assert bench.dispatcher.trust.blamed is None
+    run, quarantined = audited(liars="b")
+    assert (quarantined, run.fleet.dropped["bad_reward"], run.attempts()) == (["b"], 3, 0)
+    assert (run.workers["b.mac"].told[-1], run.workers["b.mac"].tasks) == ("it lied", {})
+    assert run.dispatcher.trust.common_failure is None
 
 
 @pytest.mark.parametrize(("liars", "names"), [("abc", "abc"), ("ab", "abc"), ("a", "a")])
 def test_when_most_fail_the_run_is_blamed_and_nobody_is_quarantined(liars, names):
-    bench, quarantined = audited(liars, names)
-    assert (quarantined, bench.dispatcher.trust.blamed, bench.ledger.counts().failed) == ([], "it lied", 0)
+    run, quarantined = audited(liars, names)
+    assert (quarantined, run.dispatcher.trust.common_failure, run.ledger.counts().failed) == ([], "it lied", 0)
 
 
 def test_one_invite_cannot_fill_the_fleet_or_the_window():
-    bench = Bench(per_step=50)
-    greedy = bench.worker("a.greedy", 1000)
-    bench.turn()
+    run = VirtualRun(per_step=50)
+    greedy = run.worker("a.greedy", 1000)
+    run.turn()
     assert len(greedy.tasks) == 8
     for number in range(100):
-        bench.worker(f"a.{number}")
-    assert len(bench.fleet.members) == WORKERS_PER_INVITE
+        run.worker(f"a.{number}")
+    assert len(run.fleet.workers) == WORKERS_PER_INVITE
 
 
 def receive(damage):
-    bench = Bench(prompts=1)
-    worker = bench.worker()
-    bench.turn()
+    run = VirtualRun(prompts=1)
+    worker = run.worker()
+    run.turn()
     made, arrays = record([sample(), sample(reward=1.0)], next(iter(worker.tasks)))
-    bench.dispatcher.on_record("a", *damage(made.encode(), arrays), 0)
-    return bench
+    run.dispatcher.on_record("a", *damage(made.encode(), arrays), 0)
+    return run
 
 
 @pytest.mark.parametrize(
@@ -93,8 +97,8 @@ def receive(damage):
     ],
 )
 def test_a_hostile_record_gets_a_receipt_and_reaches_no_batch(verdict, damage):
-    bench = receive(damage)
-    assert (bench.verdicts, bench.ledger.buffered) == ([verdict], {})
+    run = receive(damage)
+    assert (run.verdicts, run.ledger.buffered) == ([verdict], {})
 
 
 VALUES = st.recursive(
@@ -116,8 +120,8 @@ def test_any_damaged_record_is_either_sound_or_gets_one_receipt(fields, flips):
             arrays[-1 - place % len(arrays)] = value
         return orjson.dumps(orjson.loads(header) | fields), bytes(arrays)
 
-    bench = receive(damage)
-    assert len(bench.verdicts) + len(bench.ledger.buffered) == 1
-    for _, accepted in bench.ledger.buffered.values():
+    run = receive(damage)
+    assert len(run.verdicts) + len(run.ledger.buffered) == 1
+    for _, accepted in run.ledger.buffered.values():
         assert all(0 <= each.tokens.min() <= each.tokens.max() < 13 for each in accepted.experience.samples)
         assert all(-1e4 <= value <= 1e-3 for each in accepted.experience.samples for value in each.logprobs[each.mask])

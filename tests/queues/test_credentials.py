@@ -64,7 +64,7 @@ def test_an_invite_can_do_a_workers_part_and_nothing_else(server, tmp_path):
         client.xadd(KEYS.heartbeats("ada"), {FIELD: Heartbeat(term=1, worker=name, boot="b", name="").encode()})
     client.xadd(KEYS.records(ME), {FIELD: b"{}"}, id=f"{2**64 - 1}-{2**64 - 1}")
     incoming = run.receive([ME], ["ada"])
-    run.trim()
+    run.delete_received()
     assert (len(incoming.records), list(incoming.heartbeats)) == (2, [ME])
     assert run.receive([ME], ["ada"]).records == []
     assert run.client.xlen(KEYS.jobs(ME)) == 0

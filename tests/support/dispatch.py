@@ -2,21 +2,23 @@
 
 from russet.producers.config import QueueSection, VerifySection
 from russet.producers.dispatch.admission import AdmissionWindow
-from russet.producers.dispatch.dispatcher import Dispatcher, Rules
+from russet.producers.dispatch.dispatcher import Dispatcher, DispatchRules
 from russet.producers.dispatch.fleet import Fleet
 from russet.producers.dispatch.ledger import Ledger, LedgerSnapshot
 from russet.producers.dispatch.planner import Planner
 from russet.producers.dispatch.trust import Trust
 from russet.queues.messages import Heartbeat
 from russet.queues.summary import Summary
-from russet.trainer.text.intake import check_record
-from tests.support.messages import SPEC, record, sample
+from russet.trainer.text.intake import TextIntake
+from tests.support.messages import PAYLOAD, SPEC, record, sample
 
 
-class Played:
-    def __init__(self, bench, name, groups):
-        self.bench, self.name, self.slots = bench, name, groups * SPEC.group_size
-        self.boot, self.pulse, self.last_job, self.version = 0, 0, 0, bench.window.head
+class ScriptedWorker:
+    """Holds the tasks that it is sent, and sends a heartbeat or a record only when the test says."""
+
+    def __init__(self, run, name, groups):
+        self.run, self.name, self.slots = run, name, groups * SPEC.group_size
+        self.boot, self.pulse, self.last_job, self.version = 0, 0, 0, run.window.head
         self.tasks, self.began, self.told = {}, {}, []
 
     @property
@@ -25,10 +27,15 @@ class Played:
 
     def beat(self, stalled=False, **fields):
         self.pulse += not stalled
-        state = {"spec": SPEC.digest, "version": self.version, "slots": self.slots, "last_job": self.last_job}
+        state = {
+            "spec": self.run.dispatcher.spec_digest,
+            "version": self.version,
+            "slots": self.slots,
+            "last_job": self.last_job,
+        }
         state |= {"holding": {lease: self.began[lease] for lease in self.tasks}, "pulse": self.pulse} | fields
-        beat = Heartbeat(term=self.bench.term, worker=self.name, name=self.name, boot=str(self.boot), **state)
-        self.bench.dispatcher.on_heartbeat(beat, self.bench.now)
+        beat = Heartbeat(worker=self.name, name=self.name, boot=str(self.boot), **{"term": self.run.term} | state)
+        self.run.dispatcher.on_heartbeat(beat, self.run.now)
 
     def receive(self, job):
         self.last_job = job.number
@@ -48,34 +55,38 @@ class Played:
         return made
 
     def send(self, made):
-        self.bench.dispatcher.on_record(self.name, made[0].encode(), made[1], self.bench.now)
+        self.run.dispatcher.on_record(self.name, made[0].encode(), made[1], self.run.now)
 
     def restart(self):
         self.boot, self.tasks, self.last_job = self.boot + 1, {}, 0
         self.beat()
 
 
-class Bench:
-    def __init__(self, prompts=100, per_step=2, staleness=1, cut=None, step=0, version=0, term=1, **queue):
+class VirtualRun:
+    """The real dispatcher and planner, with no threads or Redis. `turn` moves the clock and delivers jobs."""
+
+    def __init__(
+        self, prompts=100, per_step=2, staleness=1, snapshot=None, step=0, version=0, term=1, spec=SPEC, **queue
+    ):
         self.now, self.term, self.workers, self.history = 0.0, term, {}, []
-        self.ledger, self.fleet = Ledger(cut or LedgerSnapshot(), prompts), Fleet(Summary(run="test"))
+        self.ledger, self.fleet = Ledger(snapshot or LedgerSnapshot(), prompts), Fleet(Summary(run="test"))
         self.window = AdmissionWindow(per_step, staleness, 10**6, step)
         self.window.move_head(version)
-        rules = Rules(term, 0, SPEC, QueueSection(**queue), check_record)
+        rules = DispatchRules(term, 0, QueueSection(**queue), TextIntake(spec, tokenise=None))
         self.dispatcher = Dispatcher(rules, self.ledger, self.fleet, self.window, Trust(VerifySection()))
         self.planner = Planner(self.dispatcher)
 
     def worker(self, name="a", groups=100):
-        worker = self.workers[name] = Played(self, name, groups)
+        worker = self.workers[name] = ScriptedWorker(self, name, groups)
         worker.beat()
         return worker
 
-    def turn(self, seconds=0.0, starved=False, delivered=True):
+    def turn(self, seconds=0.0, trainer_waiting=False, delivered=True):
         self.now += seconds
-        for number in self.ledger.unread(20):
-            self.ledger.read(number, {"id": number}, [1, 3])
+        for number in self.ledger.next_to_read(20):
+            self.ledger.add_read(number, {"id": number}, PAYLOAD)
         self.dispatcher.tick(self.now)
-        for name, job in self.planner.plan(self.now, starved):
+        for name, job in self.planner.plan(self.now, trainer_waiting):
             if delivered and job.boot == str(self.workers[name].boot):
                 self.workers[name].receive(job)
 
@@ -92,7 +103,7 @@ class Bench:
 
     @property
     def verdicts(self):
-        return [receipt.verdict for _, receipt in self.fleet.receipts]
+        return [receipt.verdict for _, receipt in self.fleet.unsent_receipts]
 
     def attempts(self):
-        return sum(attempts for attempts, _ in self.ledger.cut().unsettled.values())
+        return sum(attempts for attempts, _ in self.ledger.snapshot().unsettled.values())

@@ -23,6 +23,7 @@ SPEC = TextSpec(
     env_info=load_environment(EnvSection(name="quickstart")).info.model_dump(),
     probe=[1, 4, 5, 6, 7, 8, 9, 10, 11, 12],
 )
+PAYLOAD = {"tokens": [1, 3], "max_new_tokens": SPEC.max_new_tokens}
 
 
 def sample(tokens=(5, 2), reward=0.0, logprobs=None, stop="stop", mask=None):

@@ -3,14 +3,18 @@ import math
 import numpy as np
 import pytest
 
+from russet.producers.dispatch.intake import check_record
+from russet.queues.messages import Task
 from russet.queues.text import TextRecord
 from russet.queues.verdicts import Rejected
-from russet.trainer.text.intake import check_record
+from russet.trainer.text.intake import TextIntake
 from tests.support.messages import SPEC, record, sample
 
 
 def checked(made, arrays):
-    return check_record(TextRecord.decode(made.encode()), arrays, SPEC, [1, 3], 2, 4)
+    intake = TextIntake(SPEC, lambda row: [1, 3])
+    task = Task(lease=1, prompt={}, samples=2, seed=0, **intake.prepare({}))
+    return check_record(intake, SPEC.digest, TextRecord.decode(made.encode()), arrays, task).samples
 
 
 def test_a_record_arrives_bit_for_bit():

@@ -9,6 +9,7 @@ from russet.trainer.config import EvalSection, TrainSection
 from russet.trainer.history import History
 from russet.trainer.loop import Trainer
 from russet.trainer.text.audit import Auditor
+from russet.trainer.text.learner import TextLearner
 from russet.trainer.text.policy import Policy
 from russet.weights.config import WeightsSection
 from russet.weights.publisher import Publisher
@@ -17,9 +18,9 @@ from tests.support.messages import SPEC, group, sample
 
 
 class Endless:
-    """A ledger that always has another batch."""
+    """A coordinator that always has another batch."""
 
-    ending, held_out = None, 0
+    ending, held_out_count = None, 0
 
     def __init__(self):
         self.discarded = []
@@ -33,25 +34,29 @@ class Endless:
     def end(self, ending):
         self.ending = ending
 
-    def note(self, **fields):
+    def update_summary(self, **fields):
         pass
 
 
 def test_a_gradient_that_is_never_finite_publishes_nothing_and_ends_the_run(tiny, tmp_path):
     network, groups, heads = Network.pretrained(tiny("llama"), 13, torch.device("cpu")), Endless(), []
-    learner = Policy(network, TrainSection(), 1.0, 4)
+    policy = Policy(network, TrainSection(), 1.0, 4)
     network.parameters["model.norm.weight"].register_hook(lambda grad: grad * math.nan)
     store = FolderStore(tmp_path / "store")
     publisher = Publisher(store, WeightsSection(), tmp_path, 5, lambda head, _: heads.append(head), heads.append)
-    parts = (
-        learner,
-        Auditor(learner, SPEC, token_env=None),
-        groups,
-        publisher,
-        Checkpoints(tmp_path),
-        History(tmp_path, str, 0),
+    trainer = Trainer(
+        learner=TextLearner(policy, Auditor(policy, SPEC, token_env=None), TrainSection()),
+        coordinator=groups,
+        publisher=publisher,
+        checkpoints=Checkpoints(tmp_path),
+        history=History(tmp_path, print, 0),
+        config=TrainSection(),
+        evaluation=EvalSection(),
+        saved=Manifest(),
+        on_progress=print,
+        on_reference=print,
+        on_checkpoint=print,
     )
-    trainer = Trainer(*parts, TrainSection(), EvalSection(), Manifest(), print, print)
     trainer.run()
     publisher.close()
     assert (heads, trainer.step, groups.discarded) == ([0], 0, ["bad_logprobs"] * 3)

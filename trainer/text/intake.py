@@ -1,47 +1,67 @@
-"""What a record must satisfy before any of it reaches the optimiser."""
+"""The text workload's `Intake`: what a task carries, and what a record must satisfy to reach the optimiser."""
+
+from collections.abc import Callable
 
 import numpy as np
 
-from russet.queues.text import Sample, TextRecord, TextSpec, prompt_digest, unpack_samples
+from russet.environments.protocol import Prompt
+from russet.queues.messages import Payload, Task
+from russet.queues.text import Completions, Sample, TextRecord, TextSpec, TextTask, prompt_digest, unpack_samples
 from russet.queues.verdicts import Rejected, Verdict
 
-LOGPROB_SLACK = 1e-3
+MAX_LOGPROB = 1e-3
 """Rounding can put a near-certain token's log-probability a little above 0."""
-LARGEST_REWARD = 1e6
-LOWEST_LOGPROB = -1e4
-"""With these two, no record can overflow a loss or a metric."""
+MIN_LOGPROB = -1e4
+MAX_REWARD = 1e6
+"""Within these bounds, no record can overflow a loss or a metric."""
+BYTES_PER_TOKEN = 9
+"""An id, a log-probability and a mask."""
 
 
-def check_record(
-    record: TextRecord, arrays: bytes, spec: TextSpec, prompt: list[int], count: int, longest: int
-) -> list[Sample]:
-    """The record's samples, of which there must be `count`, each of at most `longest` tokens."""
-    if record.spec != spec.digest:
-        raise Rejected(Verdict.WRONG_SPEC, f"it was made under spec {record.spec[:40]}, and the run's is {spec.digest}")
-    if record.prompt != prompt_digest(prompt):
-        raise Rejected(Verdict.WRONG_SPEC, "it follows other tokens than the prompt that was issued")
-    if record.failure:
-        raise Rejected(record.failure, record.detail)
-    if len(record.samples) != count:
-        raise Rejected(Verdict.WRONG_SIZE, f"it has {len(record.samples)} samples, not {count}")
-    if (length := max(sample.length for sample in record.samples)) > longest:
-        raise Rejected(Verdict.TOO_LONG, f"a sample has {length} tokens, and the limit is {longest}")
-    if len(arrays) > 9 * count * longest + 4096:
-        raise Rejected(Verdict.TOO_LONG, f"its arrays have {len(arrays)} bytes, more than {count} samples can fill")
-    samples = unpack_samples(record, arrays)
-    for sample in samples:
-        if sample.tokens.min() < 0 or sample.tokens.max() >= spec.vocabulary:
-            raise Rejected(Verdict.MALFORMED, f"a token is outside the vocabulary of {spec.vocabulary}")
-        if not sample.mask.any():
-            raise Rejected(Verdict.MALFORMED, "a sample has no token of the model's own")
-        if not abs(sample.reward) <= LARGEST_REWARD:
-            raise Rejected(
-                Verdict.BAD_REWARD if np.isfinite(sample.reward) else Verdict.MALFORMED, f"a reward is {sample.reward}"
-            )
-        logprobs = sample.logprobs[sample.mask]
-        if len(bad := logprobs[~((logprobs >= LOWEST_LOGPROB) & (logprobs <= LOGPROB_SLACK))]):
-            raise Rejected(
-                Verdict.BAD_LOGPROBS if np.isfinite(bad[0]) else Verdict.MALFORMED,
-                f"a token's log-probability is {bad[0]}",
-            )
-    return samples
+class TextIntake:
+    """Tokenises prompts on their way out, and checks completions on their way back. It needs no torch."""
+
+    record_type = TextRecord
+
+    def __init__(self, spec: TextSpec, tokenise: Callable[[Prompt], list[int]]) -> None:
+        self.spec = spec
+        self.group_size = spec.group_size
+        self._tokenise = tokenise
+
+    def prepare(self, row: Prompt) -> Payload:
+        """Return a row's prompt as token ids, with the most tokens that may follow it. Raises BadPrompt."""
+        tokens = self._tokenise(row)
+        return {"tokens": tokens, "max_new_tokens": self.spec.sample_limit(tokens)}
+
+    def check(self, record: TextRecord, arrays: bytes, task: Task) -> Completions:
+        """Return a record's samples. Raises Rejected unless they answer this task and every value is in range."""
+        issued = TextTask.of(task)
+        count, limit = issued.samples, issued.max_new_tokens
+        if record.prompt != prompt_digest(issued.tokens):
+            raise Rejected(Verdict.WRONG_SPEC, "it follows other tokens than the prompt that was issued")
+        if len(record.samples) != count:
+            raise Rejected(Verdict.WRONG_SIZE, f"it has {len(record.samples)} samples, not {count}")
+        if (length := max(sample.length for sample in record.samples)) > limit:
+            raise Rejected(Verdict.TOO_LONG, f"a sample has {length} tokens, and the limit is {limit}")
+        if len(arrays) > BYTES_PER_TOKEN * count * limit + 4096:
+            raise Rejected(Verdict.TOO_LONG, f"its arrays have {len(arrays)} bytes, more than {count} samples can fill")
+        samples = unpack_samples(record, arrays)
+        for sample in samples:
+            _check_values(sample, self.spec.vocabulary)
+        return Completions(issued.tokens, samples)
+
+
+def _check_values(sample: Sample, vocabulary: int) -> None:
+    """Raise Rejected if a sample's tokens, reward or log-probabilities are out of range, or it is all masked."""
+    if sample.tokens.min() < 0 or sample.tokens.max() >= vocabulary:
+        raise Rejected(Verdict.MALFORMED, f"a token is outside the vocabulary of {vocabulary}")
+    if not sample.mask.any():
+        raise Rejected(Verdict.MALFORMED, "a sample has no token of the model's own")
+    if not abs(sample.reward) <= MAX_REWARD:
+        verdict = Verdict.BAD_REWARD if np.isfinite(sample.reward) else Verdict.MALFORMED
+        raise Rejected(verdict, f"a reward is {sample.reward}")
+    logprobs = sample.logprobs[sample.mask]
+    bad = logprobs[~((logprobs >= MIN_LOGPROB) & (logprobs <= MAX_LOGPROB))]
+    if len(bad):
+        verdict = Verdict.BAD_LOGPROBS if np.isfinite(bad[0]) else Verdict.MALFORMED
+        raise Rejected(verdict, f"a token's log-probability is {bad[0]}")

@@ -1,0 +1,116 @@
+"""The text `Workload`: training a language model on graded completions."""
+
+import heapq
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import orjson
+
+from russet.environments.chat import Tokenizer
+from russet.environments.protocol import BadPrompt
+from russet.environments.retrieval.index_cache import is_digest
+from russet.environments.token_env import TokenEnv, TokenLimits
+from russet.files.atomic import atomic_folder
+from russet.models.source import read_limits, write_description
+from russet.queues.compatibility import without_unused_features
+from russet.queues.text import Completions, TextSpec
+from russet.run.folder import RunFolder
+from russet.run.indexes import publish
+from russet.run.preflight import Plan
+from russet.run.specs import published_index
+from russet.trainer.checkpoints import Checkpoint
+from russet.trainer.text.intake import TextIntake
+from russet.weights.downloads import file_digests
+
+if TYPE_CHECKING:
+    from russet.trainer.ranks import Ranks
+    from russet.trainer.text.learner import TextLearner
+
+ASSUMED_PROMPT_TOKENS = 256
+"""The prompt length that the smoke step allows for in a run that has no prompts yet."""
+
+
+class TextWorkload:
+    """Holds a text run's tokenizer, environment and spec, and builds its intake and learner from them."""
+
+    def __init__(self, plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
+        """Download the starting model unless a checkpoint replaces it, and publish any search index."""
+        self._plan = plan
+        self._folder = folder
+        self._checkpoint = checkpoint
+        # A checkpoint has the weights, and the folder has the rest: a resume does not need the original model.
+        model = None if checkpoint else plan.source.fetch()
+        if not plan.run_file.term:
+            assert model
+            with atomic_folder(folder.description, replace=True) as fresh:
+                write_description(model, fresh)
+        self._tokenizer = Tokenizer(folder.description)
+        spec = self._spec = _make_spec(plan, folder.description, self._tokenizer)
+        recipe = plan.recipe
+        limits = TokenLimits(spec.vocabulary, spec.context, frozenset(spec.stop_ids), recipe.rollout.max_prompt_tokens)
+        self._token_env = TokenEnv(plan.environment, self._tokenizer, limits, tags=recipe.env.tool_format == "tags")
+        self.intake = TextIntake(spec, self._token_env.prompt_tokens)
+        self._longest_prompt = self._find_longest_prompt()
+
+    def learner(self, ranks: "Ranks | None") -> "TextLearner":
+        """Load the policy, and prove with a smoke step that the longest sample fits in memory."""
+        # Imported late: the local workers load torch in these same seconds.
+        from russet.run.text_model import load_policy
+        from russet.trainer.text.audit import Auditor
+        from russet.trainer.text.learner import TextLearner
+
+        recipe, spec = self._plan.recipe, self._spec
+        policy = load_policy(self._plan, self._folder, self._checkpoint, spec.vocabulary, ranks)
+        policy.prove_fit(self._longest_prompt, min(spec.max_new_tokens, spec.context - self._longest_prompt))
+        return TextLearner(policy, Auditor(policy, spec, self._token_env, recipe.env.regrade), recipe.train)
+
+    def render_sample(self, experience: Completions, index: int) -> str:
+        """Decode one completion."""
+        return self._tokenizer.decode(experience.samples[index].tokens.tolist())
+
+    def export(self, learner: "TextLearner") -> None:
+        """Write model/ in the run's folder, and with LoRA adapter/ too."""
+        from russet.run.text_model import export_final_model
+
+        export_final_model(self._plan, self._folder, dict(learner.weights()))
+
+    def _find_longest_prompt(self) -> int:
+        """Return the recipe's limit on a prompt's tokens or, if it sets none, the longest among some likely rows."""
+        plan = self._plan
+        longest = plan.recipe.rollout.max_prompt_tokens
+        if not longest:
+            rows = [orjson.loads(line) for line in heapq.nlargest(16, plan.prompts, key=len)]
+            rows = rows or [plan.backlog.prompt(number) for number in range(min(64, len(plan.backlog)))]
+            lengths = []
+            for row in (*rows, *plan.held_out):
+                with suppress(BadPrompt):
+                    lengths.append(len(self._token_env.prompt_tokens(row)))
+            longest = max(lengths, default=ASSUMED_PROMPT_TOKENS)
+        return min(longest, self._spec.context - 1)
+
+
+def _make_spec(plan: Plan, description: Path, tokenizer: Tokenizer) -> TextSpec:
+    """Build the spec that workers follow, first publishing the run's index if the store lacks it."""
+    recipe, env, info = plan.recipe, plan.recipe.env, plan.environment.info
+    limits = read_limits(description, tokenizer.size, tokenizer.eos_id)
+    index = published_index(plan)
+    if index and env.index and not is_digest(env.index):
+        publish(Path(env.index).expanduser(), plan.location)
+    return TextSpec(
+        run=plan.run_file.run,
+        model=plan.source.name,
+        revision=plan.source.revision,
+        files=file_digests(description),
+        plane=recipe.form.plane,
+        lora_rank=recipe.form.lora_rank,
+        lora_alpha=recipe.form.lora_alpha,
+        vocabulary=limits.vocabulary,
+        context=limits.context,
+        stop_ids=sorted(limits.stop_ids),
+        env=without_unused_features(env, env.model_dump(exclude={"path", "index"}), "env."),
+        env_info=without_unused_features(info, info.model_dump(), "env_info."),
+        index_bytes=index.size() if index else 0,
+        probe=tokenizer.probe()[: limits.context - 1],
+        **recipe.rollout.model_dump(exclude={"max_prompt_tokens"}),
+    )

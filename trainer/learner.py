@@ -1,0 +1,90 @@
+"""What the training loop asks of a workload's learner."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from russet.queues.messages import Reference
+from russet.queues.records import Group
+from russet.queues.verdicts import Rejected
+from russet.weights.planes import Bits
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """What a learner measured in one step. The names are those of `StepMetrics`, which says what each means."""
+
+    tokens: int
+    """The actions that had a loss: for text, tokens."""
+    loss: float
+    grad_norm: float
+    learning_rate: float
+    entropy: float = 0.0
+    masked_share: float = 0.0
+    mismatch: float = 0.0
+    fresh_mismatch: float | None = None
+    kl: float | None = None
+    step_share: float = 1.0
+    kl_to_start: float | None = None
+
+
+class UnusableBatch(Exception):
+    """A batch made no step, and the weights are unchanged. The message is why the run fails if that keeps happening."""
+
+    def __init__(self, message: str, rejected: Rejected, culprit: Group | None = None) -> None:
+        super().__init__(message)
+        self.rejected = rejected
+        self.culprit = culprit
+        """The one group at fault. None blames them all."""
+
+
+class Verifier(Protocol):
+    """Checks workers' claims against the learner's own weights. It is never called while they are changing."""
+
+    def check(self, group: Group[Any]) -> bool:
+        """Audit a group. Raises Rejected if a claim is false, and otherwise returns whether the pass was conclusive."""
+
+    def regraded(self, group: Group[Any]) -> Group:
+        """Return the group with rewards that the trainer has computed for itself. Raises Rejected."""
+
+    def before_update(self, groups: Sequence[Group[Any]]) -> None:
+        """Note how the present weights score these groups, to measure how far the coming update moves them."""
+
+    def after_update(self, version: int) -> None:
+        """Note that the learner's weights are now `version`."""
+
+    def reference(self) -> Reference:
+        """Return outputs of the present weights that workers can check their own arithmetic against."""
+
+
+class Learner(Protocol):
+    """Owns the weights and the optimiser. The training thread calls it, but for `weights`, which the publisher does."""
+
+    @property
+    def verifier(self) -> Verifier: ...
+
+    @property
+    def usable(self) -> bool:
+        """False after a failure that leaves it unable even to save, such as ranks falling out of step."""
+
+    @property
+    def allows_background_reads(self) -> bool:
+        """Whether `weights` may be read on another thread while the next step computes its gradient."""
+
+    def step(
+        self, groups: Sequence[Group[Any]], steps_taken: int, version: int, before_update: Callable[[], None]
+    ) -> StepReport:
+        """Train on one batch, in one update or several. `version` is that of the present weights.
+
+        It must call `before_update` once, before it first changes the weights. Until then it may raise UnusableBatch.
+        """
+
+    def weights(self) -> Iterator[tuple[str, Bits]]:
+        """Yield a copy of each tensor, in the form that is published."""
+
+    def save(self, folder: Path) -> list[dict[str, str] | str]:
+        """Write its whole state into a checkpoint's folder. Returns each rank's result from `write_shards`."""
+
+    def rest(self) -> None:
+        """Let local workers have its share of the machine, since the trainer is about to wait."""
