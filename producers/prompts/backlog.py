@@ -1,6 +1,6 @@
-"""Every prompt of a run, numbered in order of arrival, as immutable objects in the store.
+"""The backlog: every prompt of a run, numbered in order of arrival, and kept as immutable objects in the store.
 
-A batch's segments are stored first. It joins the backlog, whole, when its manifest is stored.
+Prompts arrive in batches, which are stored in segments. A batch joins the backlog, whole, once its manifest is stored.
 """
 
 import bisect
@@ -25,20 +25,25 @@ _MANIFESTS = "backlog/batches/"
 
 
 class Manifest(Message):
+    """The stored record that adds one batch of prompts to the backlog."""
+
     batch: str
     sizes: list[int]
+    """The number of prompts in each segment."""
     epochs: int = 1
     seed: int | None = None
-    """Shuffles each epoch. None keeps the order of arrival."""
+    """The seed that shuffles each epoch, or None to keep the order of arrival."""
 
 
 def segments(lines: Iterable[bytes]) -> Iterator[list[bytes]]:
+    """Group lines into segments, ending each once it reaches SEGMENT_PROMPTS lines or SEGMENT_BYTES."""
     segment: list[bytes] = []
     size = 0
     for line in lines:
         if len(segment) == SEGMENT_PROMPTS or size >= SEGMENT_BYTES:
             yield segment
-            segment, size = [], 0
+            segment = []
+            size = 0
         segment.append(line)
         size += len(line)
     if segment:
@@ -46,40 +51,49 @@ def segments(lines: Iterable[bytes]) -> Iterator[list[bytes]]:
 
 
 class Backlog:
-    """One thread may add batches while another reads."""
+    """Stores batches of prompts, and looks a prompt up by its number.
+
+    It holds the manifests and a few cached segments. One thread may add batches while another reads prompts.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._manifests: list[Manifest] = []
         self._batches: set[str] = set()
         self._starts = [0]
-        self._epoch = functools.lru_cache(4)(self._plan_epoch)
+        """The number of each batch's first prompt, and then the total."""
+        self._epoch = functools.lru_cache(4)(self._segment_order)
         self._segment = functools.lru_cache(4)(self._load_segment)
         self.refresh()
 
     def __len__(self) -> int:
+        """Return the number of prompts, counting each once for each of its epochs."""
         return self._starts[-1]
 
     def __contains__(self, batch: str) -> bool:
         return batch in self._batches
 
     def refresh(self) -> None:
+        """Add the batches whose manifests are in the store and have not been read yet."""
         for key in sorted(self._store.sizes(_MANIFESTS))[len(self._manifests) :]:
             try:
-                self._admit(Manifest.decode(self._store.get(key)))
+                self._append_batch(Manifest.decode(self._store.get(key)))
             except Unreadable as error:
                 raise UserError(f"The store's {key} is damaged: {error}. Restore it from a copy.") from error
 
     def put_segment(self, batch: str, index: int, lines: list[bytes]) -> None:
+        """Compress and store one segment of a batch. Its prompts do not count until the batch is committed."""
         packed = zstandard.ZstdCompressor(write_checksum=True).compress(b"\n".join(lines))
         self._store.put(_segment_key(batch, index), io.BytesIO(packed))
 
     def commit(self, manifest: Manifest) -> None:
+        """Add a batch whose segments are all stored, by storing its manifest. Committing it again does nothing."""
         if manifest.batch not in self:
             self._store.put(f"{_MANIFESTS}{len(self._manifests):08d}.json", io.BytesIO(manifest.encode()))
-            self._admit(manifest)
+            self._append_batch(manifest)
 
     def add_recipe_prompts(self, lines: list[bytes], epochs: int, seed: int) -> None:
+        """Shuffle and store the recipe's prompts as one batch, which repeats for this many epochs."""
         sizes = []
         for index, segment in enumerate(segments(_shuffled_lines(lines, seed))):
             self.put_segment(RECIPE_BATCH, index, segment)
@@ -87,29 +101,32 @@ class Backlog:
         self.commit(Manifest(batch=RECIPE_BATCH, sizes=sizes, epochs=epochs, seed=seed))
 
     def prompt(self, number: int) -> Prompt:
-        place = bisect.bisect_right(self._starts, number) - 1
-        total = (self._starts[place + 1] - self._starts[place]) // self._manifests[place].epochs
-        epoch, offset = divmod(number - self._starts[place], total)
-        order, starts = self._epoch(place, epoch)
-        turn = bisect.bisect_right(starts, offset) - 1
-        prompt: Prompt = orjson.loads(self._segment(place, epoch, order[turn])[offset - starts[turn]])
+        """Return the prompt with this number, fetching its segment from the store unless it is cached."""
+        batch_index = bisect.bisect_right(self._starts, number) - 1
+        epoch_size = (self._starts[batch_index + 1] - self._starts[batch_index]) // self._manifests[batch_index].epochs
+        epoch, offset = divmod(number - self._starts[batch_index], epoch_size)
+        order, starts = self._epoch(batch_index, epoch)
+        position = bisect.bisect_right(starts, offset) - 1
+        prompt: Prompt = orjson.loads(self._segment(batch_index, epoch, order[position])[offset - starts[position]])
         return prompt
 
-    def _admit(self, manifest: Manifest) -> None:
+    def _append_batch(self, manifest: Manifest) -> None:
+        """Give a stored batch's prompts the next numbers."""
         self._manifests.append(manifest)
         self._batches.add(manifest.batch)
         self._starts.append(len(self) + sum(manifest.sizes) * manifest.epochs)
 
-    def _plan_epoch(self, place: int, epoch: int) -> tuple[list[int], list[int]]:
-        """The order of a batch's segments, and where each begins."""
-        manifest = self._manifests[place]
+    def _segment_order(self, batch_index: int, epoch: int) -> tuple[list[int], list[int]]:
+        """Return the order of a batch's segments in one epoch, and the offset in the epoch at which each starts."""
+        manifest = self._manifests[batch_index]
         order = list(range(len(manifest.sizes)))
         if manifest.seed is not None:
             order = _permutation(len(order), f"{manifest.seed} {epoch}")
         return order, [0, *itertools.accumulate(manifest.sizes[index] for index in order)]
 
-    def _load_segment(self, place: int, epoch: int, index: int) -> list[bytes]:
-        manifest = self._manifests[place]
+    def _load_segment(self, batch_index: int, epoch: int, index: int) -> list[bytes]:
+        """Fetch a segment from the store, and return its lines in this epoch's order."""
+        manifest = self._manifests[batch_index]
         key = _segment_key(manifest.batch, index)
         try:
             lines = zstandard.decompress(self._store.get(key)).split(b"\n")
@@ -123,6 +140,7 @@ def _segment_key(batch: str, index: int) -> str:
 
 
 def _permutation(count: int, seed: int | str) -> list[int]:
+    """Return the numbers below `count` in an order that the seed fixes, on every version of Python."""
     # A checkpoint's cursor relies on this order, and `random()` is the one method that Python promises to keep.
     rng = random.Random(seed)
     return sorted(range(count), key=lambda _: rng.random())

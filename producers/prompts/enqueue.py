@@ -1,4 +1,4 @@
-"""Adding prompts to a live run: all of them, or none."""
+"""Adding a batch of prompts to a live run, so that all of them arrive or none does."""
 
 import itertools
 import secrets
@@ -15,7 +15,7 @@ from russet.weights.stores import StoreError
 
 
 def spooled(lines: Iterable[bytes]) -> Iterator[bytes]:
-    """The lines, each with its newline, once all have been read: a bad row is found before any is used."""
+    """Copy all the lines to a temporary file, then yield each with a newline, so that a bad row is found first."""
     try:
         with tempfile.TemporaryFile() as spool:
             spool.writelines(line + b"\n" for line in lines)
@@ -25,24 +25,31 @@ def spooled(lines: Iterable[bytes]) -> Iterator[bytes]:
         raise UserError(f"Cannot write a temporary file: {brief(error)}. Free some space, or set TMPDIR.") from error
 
 
-def enqueue(port: ClientChannel, lines: Iterable[bytes]) -> int:
-    """Returns the number of prompts, once they are in the run's store."""
-    batch, sizes = secrets.token_hex(8), []
-    for index, (segment, following) in enumerate(itertools.pairwise(itertools.chain(segments(spooled(lines)), [[]]))):
+def enqueue(channel: ClientChannel, lines: Iterable[bytes]) -> int:
+    """Send prompts to the trainer as one batch, wait until they are in the run's store, and return their number."""
+    batch = secrets.token_hex(8)
+    sizes = []
+    # The last chunk commits the batch by carrying its sizes, so each segment is paired with the next.
+    pairs = itertools.pairwise(itertools.chain(segments(spooled(lines)), [[]]))
+    for index, (segment, following) in enumerate(pairs):
         sizes.append(len(segment))
         prompts = [orjson.loads(line) for line in segment]
-        port.deliver(PromptChunk(batch=batch, index=index, prompts=prompts, sizes=None if following else sizes))
+        channel.deliver(PromptChunk(batch=batch, index=index, prompts=prompts, sizes=None if following else sizes))
     return sum(sizes)
 
 
 class Inbox:
-    """The trainer's half. A chunk that comes twice is stored once, and gets the same answer."""
+    """The trainer's side of enqueueing, which writes the chunks that clients send to the backlog.
+
+    It remembers which batches failed, so a chunk that is sent again gets the same reply. One thread calls it.
+    """
 
     def __init__(self, backlog: Backlog) -> None:
         self._backlog = backlog
         self._refused: dict[str, str] = {}
 
     def store(self, chunk: PromptChunk) -> Reply:
+        """Store a chunk, commit its batch if it is the last one, and return the reply for the client."""
         if chunk.batch not in self._backlog and chunk.batch not in self._refused:
             outcome = "Nothing was enqueued"
             try:

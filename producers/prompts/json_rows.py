@@ -1,64 +1,69 @@
-"""Rows from JSON Lines or from one JSON document, in bounded memory, each with its line."""
+"""Streaming rows from JSON Lines or from one JSON document, each with its line number."""
 
 import json
 import re
 from collections.abc import Collection, Iterator
-from typing import Any, TextIO
+from typing import Any
 
 from russet.environments.protocol import BadPrompt
-from russet.producers.prompts.rows import LARGEST_ROW, TOO_DEEP, TOO_LARGE, plain_name
+from russet.files.text import BadFile, TextReader
+from russet.producers.prompts.rows import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, NumberedRows, normalise_name
 
-Rows = Iterator[tuple[int, object]]
-"""A row that cannot be read comes as a BadPrompt."""
 _MARKS = "\ufeff\x1a"
-"""Joined files have a byte-order mark at each joint, and old tools end one with Ctrl-Z."""
-_SPACE = re.compile(f"[\\s{_MARKS}]*")
+"""Concatenated files have a byte-order mark at each joint, and old tools end a file with Ctrl-Z."""
+_NOT_SPACE = re.compile(rf"[^\s{_MARKS}]|\Z")
+_LIST_OF_OBJECTS = re.compile(r"\[\s*\{")
 
 
-class Broken(Exception):
-    """A fault after which the rest of the file cannot be read."""
-
-    def __init__(self, line: int, cause: object) -> None:
-        super().__init__(f"line {line}: {cause}")
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object's dict, and raise BadPrompt if it has a key twice."""
     if len(found := dict(pairs)) < len(pairs):
         raise BadPrompt("an object has the same key twice. Keep one")
     return found
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object)  # orjson would round an integer past 64 bits without a word.
+# orjson would silently round an integer past 64 bits.
+_DECODER = json.JSONDecoder(object_pairs_hook=_dict_without_repeats)
 
 
-def json_rows(text: TextIO, first: str, line: int, names: Collection[str], named_lines: bool) -> Rows:
-    """`first` is the first line that is not blank, and `line` its number. A row has one of `names`."""
+def json_rows(
+    text: TextReader, first: str, line: int, prompt_columns: Collection[str], named_jsonl: bool
+) -> NumberedRows:
+    """Yield the rows of a JSON Lines file or a JSON document, telling which it is from its first line.
+
+    `first` is that line, already read from `text`, and `line` is its number. `named_jsonl` says that the file's name
+    promises JSON Lines, so that a bad first line is one bad row and not the start of a document.
+    """
     start = first.strip().strip(_MARKS)
-    if _is_row(_parse(start), names) or (named_lines and start != "{" and not start.startswith("[")):
-        return _lines(text, first, line)
-    return _Document(text, first, line, names).rows()
+    opens_document = start == "{" or start.startswith("[")
+    if _is_row(_parse_line(start), prompt_columns) or (named_jsonl and not opens_document):
+        return _jsonl_rows(text, first, line)
+    return _Document(text, first, line, prompt_columns).rows()
 
 
-def _is_row(value: object, names: Collection[str]) -> bool:
-    """Or else it may be an object around a list of rows."""
+def _is_row(value: object, prompt_columns: Collection[str]) -> bool:
+    """Return whether a value is an object that is itself a row, and not a wrapper around a list of rows."""
     if not isinstance(value, dict):
         return False
-    lists = any(isinstance(each, list) and each and isinstance(each[0], dict) for each in value.values())
-    return not lists or "paragraphs" in value or any(plain_name(key) in names for key in value)
+    holds_rows = any(isinstance(each, list) and each and isinstance(each[0], dict) for each in value.values())
+    return not holds_rows or "paragraphs" in value or any(normalise_name(key) in prompt_columns for key in value)
 
 
-def _lines(text: TextIO, line: str, number: int) -> Rows:
+def _jsonl_rows(text: TextReader, line: str, number: int) -> NumberedRows:
+    """Yield a row for each line that is not blank, starting with `line`, which was already read from `text`."""
     while line:
-        if len(line) > LARGEST_ROW:
-            yield number, BadPrompt(f"the line is over {LARGEST_ROW >> 20} MB. Give one row a line")
+        if len(line) > MAX_ROW_SIZE:
+            yield number, BadPrompt(f"the line is over {MAX_ROW_SIZE >> 20} MB. Give one row a line")
             while line and not line.endswith("\n"):
-                line = text.readline(LARGEST_ROW)
+                line = text.readline(MAX_ROW_SIZE)
         elif line := line.strip().strip(_MARKS):
-            yield number, _parse(line)
-        line, number = text.readline(LARGEST_ROW + 1), number + 1
+            yield number, _parse_line(line)
+        number = text.line
+        line = text.readline(MAX_ROW_SIZE + 1)
 
 
-def _parse(line: str) -> object:
+def _parse_line(line: str) -> object:
+    """Return the JSON value on a line, or a BadPrompt that says why there is none."""
     try:
         return _DECODER.decode(line)
     except RecursionError:
@@ -72,94 +77,112 @@ def _parse(line: str) -> object:
         return BadPrompt("a number has too many digits. Write it as text")
 
 
+# The streaming parsers were measured, and neither will do. ijson 3.6 refuses the NaN that json.dump writes for a
+# missing cell, silently turns half a surrogate pair into "?" or another character, and takes twice as long on chat
+# rows when it is fed by lines to number them. json-stream 2.5 takes six times as long.
 class _Document:
-    """A list of rows, an object that holds one such list, or rows one after another."""
+    """Streams the rows of a JSON document: a list of rows, an object with one such list, or rows one after another.
 
-    def __init__(self, text: TextIO, first: str, line: int, names: Collection[str]) -> None:
-        self._text, self._buffer, self._line, self._names = text, first, line, names
-        self._at, self._ended = 0, False
+    It keeps a window of the text, and steps over the brackets and commas between rows. `json` parses the rows.
+    """
 
-    def rows(self) -> Rows:
-        while start := self._peek():
-            if start == "[":
-                yield from self._items()
+    def __init__(self, text: TextReader, first: str, line: int, prompt_columns: Collection[str]) -> None:
+        self._text = text
+        self._prompt_columns = prompt_columns
+        self._window = first
+        self._cursor = 0
+        self._line = line
+        self._at_end = False
+
+    def rows(self) -> NumberedRows:
+        """Yield every row with the line that it starts on. Raises BadFile where the text is not JSON."""
+        while opening := self._peek():
+            if opening == "[":
+                yield from self._list_rows()
                 continue
-            line, at = self._line, self._at
+            line, cursor = self._line, self._cursor
             try:
-                value = self._value()
-            except Broken:
-                if start != "{":
+                value = self._parse_value()
+                is_wrapper = opening == "{" and not _is_row(value, self._prompt_columns)
+            except BadFile:
+                if opening != "{":
                     raise
+                is_wrapper = True  # A wrapper may be larger than the window.
+            if is_wrapper:
+                self._line, self._cursor = line, cursor
+                yield from self._wrapped_rows()
             else:
-                if start != "{" or _is_row(value, self._names):
-                    yield line, value
-                    continue
-            self._line, self._at = line, at
-            yield from self._members()
+                yield line, value
 
-    def _items(self) -> Rows:
-        self._expect("[")
-        while self._peek() != "]":
-            yield self._line, self._value()
-            if self._peek() != "]":
-                self._expect(",")
-        self._expect("]")
+    def _list_rows(self) -> NumberedRows:
+        """Yield each item of the list at the cursor."""
+        for _ in self._each_item("[", "]"):
+            yield self._line, self._parse_value()
 
-    def _members(self) -> Rows:
-        line, found = self._line, None
-        self._expect("{")
-        while self._peek() != "}":
-            key = self._value()
+    def _wrapped_rows(self) -> NumberedRows:
+        """Yield the rows of the one list of objects that the object at the cursor holds."""
+        first_line = self._line
+        rows_key = None
+        for _ in self._each_item("{", "}"):
+            key = self._parse_value()
             self._expect(":")
-            if self._peek() == "[" and self._buffer.startswith("{", _skip(self._buffer, self._at + 1)):
-                if found:
-                    raise Broken(self._line, f"both {found!r} and {key!r} are lists of rows. Give each its own file")
-                found = key
-                yield from self._items()
+            if not (self._peek() and _LIST_OF_OBJECTS.match(self._window, self._cursor)):
+                self._parse_value()
+            elif rows_key is not None:
+                raise BadFile(self._line, f"both {rows_key!r} and {key!r} are lists of rows. Give each its own file")
             else:
-                self._value()
-            if self._peek() != "}":
+                rows_key = key
+                yield from self._list_rows()
+        if rows_key is None:
+            raise BadFile(first_line, TOO_LARGE)
+
+    def _each_item(self, opening: str, closing: str) -> Iterator[None]:
+        """Step through a list or an object, pausing at the start of each item for the caller to consume it."""
+        self._expect(opening)
+        while self._peek() != closing:
+            yield
+            if self._peek() != closing:
                 self._expect(",")
-        self._expect("}")
-        if not found:
-            raise Broken(line, TOO_LARGE)
+        self._expect(closing)
 
     def _peek(self) -> str:
-        """Move to the next character that is not space, with a whole row's worth of text in hand after it."""
-        while True:
-            self._move(_skip(self._buffer, self._at))
-            if self._ended or len(self._buffer) - self._at > LARGEST_ROW:
-                return self._buffer[self._at : self._at + 1]
-            more = self._text.read(2 * LARGEST_ROW)
-            self._buffer, self._at, self._ended = self._buffer[self._at :] + more, 0, not more
+        """Skip whitespace, refill the window to hold a whole row, and return the next character, or "" at the end."""
+        while found := _NOT_SPACE.search(self._window, self._cursor):
+            self._advance(found.start())
+            if self._at_end or len(self._window) - self._cursor > MAX_ROW_SIZE:
+                return found[0]
+            more = self._text.read(2 * MAX_ROW_SIZE)
+            self._window = self._window[self._cursor :] + more
+            self._cursor = 0
+            self._at_end = not more
+        return ""
 
-    def _move(self, to: int) -> None:
-        self._line += self._buffer.count("\n", self._at, to)
-        self._at = to
+    def _advance(self, cursor: int) -> None:
+        """Move the cursor forward to this position, counting the lines that it passes."""
+        self._line += self._window.count("\n", self._cursor, cursor)
+        self._cursor = cursor
 
     def _expect(self, mark: str) -> None:
+        """Step over this punctuation mark, or raise BadFile if something else comes next."""
         if (found := self._peek()) != mark:
             cause = f"{mark!r} should come before {found!r}" if found else "the file ends early"
-            raise Broken(self._line, f"it is not JSON ({cause}). Correct it")
-        self._at += 1
+            raise BadFile(self._line, f"it is not JSON ({cause}). Correct it")
+        self._cursor += 1
 
-    def _value(self) -> object:
+    def _parse_value(self) -> object:
+        """Return the JSON value at the cursor, and step over it."""
         self._peek()
         try:
-            value, end = _DECODER.raw_decode(self._buffer, self._at)
+            value, end = _DECODER.raw_decode(self._window, self._cursor)
         except RecursionError:
-            raise Broken(self._line, TOO_DEEP) from None
+            raise BadFile(self._line, TOO_DEEP) from None
         except json.JSONDecodeError as error:
-            if not self._ended and (error.pos - self._at > LARGEST_ROW or error.msg.startswith("Unterminated")):
-                raise Broken(self._line, TOO_LARGE) from None
-            line = self._line + self._buffer.count("\n", self._at, error.pos)
-            raise Broken(line, f"it is not JSON ({error.msg.removesuffix(' at')}). Correct it") from None
+            ran_off_window = error.pos - self._cursor > MAX_ROW_SIZE or error.msg.startswith("Unterminated")
+            if ran_off_window and not self._at_end:
+                raise BadFile(self._line, TOO_LARGE) from None
+            line = self._line + self._window.count("\n", self._cursor, error.pos)
+            raise BadFile(line, f"it is not JSON ({error.msg.removesuffix(' at')}). Correct it") from None
         except ValueError as error:
-            raise Broken(self._line, error) from None
-        self._move(end)
+            raise BadFile(self._line, error) from None
+        self._advance(end)
         return value
-
-
-def _skip(text: str, at: int) -> int:
-    found = _SPACE.match(text, at)
-    return found.end() if found else at

@@ -1,97 +1,135 @@
-"""Rows from CSV and TSV, as spreadsheets save them."""
+"""Streaming rows from CSV and TSV, as spreadsheets save them."""
 
 import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator
-from typing import TextIO
+from collections.abc import Iterator
+from decimal import Decimal
 
 from russet.environments.protocol import BadPrompt
-from russet.producers.prompts.json_rows import Broken, Rows
-from russet.producers.prompts.rows import LARGEST_ROW, PROMPT_COLUMNS, TOO_LARGE, Columns, plain_name
+from russet.files.text import BadFile, TextReader
+from russet.producers.prompts.rows import (
+    MAX_ROW_SIZE,
+    PROMPT_COLUMNS,
+    TEXT_COLUMNS,
+    TOO_LARGE,
+    Columns,
+    NumberedRows,
+    normalise_name,
+)
 
 DELIMITERS = ",\t;|"
-TITLE_LINES = 30
-"""The header is among this many lines."""
+HEADER_SEARCH_LINES = 30
 _TOTALS = ("total", "totals", "subtotal", "grand_total")
-_UNCLEAR = re.compile(r"\s*[-+]?([\d.]*\d,\d+|[1-9]\d{0,2}(\.\d{3})+)\s*")
+_DECIMAL_COMMA = re.compile(r"\s*[-+]?(\d{1,3}(\.\d{3})+|\d+)(,\d+)?\s*")
+_AMBIGUOUS_NUMBER = re.compile(r"\s*[-+]?([\d.]*\d,\d+|[1-9]\d{0,2}(\.\d{3})+)\s*")
+_EXPONENT = re.compile(r"\s*-?\d(\.\d+)?[Ee](-\d\d|\+0\d|\+10)\s*")
+"""From 1E+11 on, a spreadsheet drops digits, so such a number is left for the environment to judge."""
 
 
-def table_rows(text: TextIO, first: str, line: int, columns: Columns) -> Rows:
-    """`first` is the first line that is not blank, and `line` its number."""
-    csv.field_size_limit(LARGEST_ROW)
-    lines = _bounded(itertools.chain([first], iter(lambda: text.readline(LARGEST_ROW + 1), "")), line)
-    top = list(itertools.islice(lines, TITLE_LINES))
-    skipped, delimiter, header = _find_header(top, line, columns)
-    if len(names := [plain_name(name) for name in header if name]) > len(set(names)):
-        raise Broken(line + skipped, "two columns have the same name. Rename one")
-    prompts, answers = (
-        [name for name in header if plain_name(name) in each] for each in (columns.prompts, columns.answers)
-    )
+def table_rows(text: TextReader, first: str, line: int, columns: Columns) -> NumberedRows:
+    """Yield each row below a table's header as a dict, leaving out blank rows and repeats of the header.
+
+    `first` is the first line that is not blank, already read from `text`, and `line` is its number.
+    """
+    csv.field_size_limit(MAX_ROW_SIZE)
+    lines = _bounded_lines(text, first, line)
+    top = list(itertools.islice(lines, HEADER_SEARCH_LINES))
+    title_lines, delimiter, header = _find_header(top, line, columns)
+    names = [normalise_name(name) for name in header if name]
+    if len(names) > len(set(names)):
+        raise BadFile(line + title_lines, "two columns have the same name. Rename one")
+    prompt_column = next(name for name in header if normalise_name(name) in columns.prompts)
+    answer_columns = [name for name in header if normalise_name(name) in columns.answers]
+    has_prompts = columns.usual == PROMPT_COLUMNS
     decimal = columns.decimal if delimiter == ";" else columns.decimal or "."
-    body = itertools.chain(top[skipped + 1 :], lines)
-    reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=True)
-    while True:
-        number = line + skipped + 1 + reader.line_num
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            cure = 'Put each cell that has a quotation mark between quotation marks, and write its own as ""'
-            raise Broken(number, f"the row's quotes do not match, or a cell is over 1 MB ({error}). {cure}") from None
-        if cells is None:
-            return
-        if not any(cell.strip() for cell in cells) or [_name(cell) for cell in cells] == header:
+    body = itertools.chain(top[title_lines + 1 :], lines)
+    for number, cells in _split_cells(body, line + title_lines + 1, delimiter):
+        if not any(cell.strip() for cell in cells) or [_header_name(cell) for cell in cells] == header:
             continue
-        if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
-            raise Broken(number, "a quotation mark here runs on into the next row. Save the file as CSV, or quote it")
         if any(cell.strip() for cell in cells[len(header) :]):
             cause = f"it has {len(cells)} cells, and the header has {len(header)}"
             yield number, BadPrompt(f"{cause}. Put quotation marks around a cell that has {delimiter!r} in it")
             continue
         row = {name: cell for name, cell in itertools.zip_longest(header, cells, fillvalue="") if name}
-        if plain_name(row[prompts[0]]).rstrip(":") in _TOTALS and columns.usual == PROMPT_COLUMNS:
+        if has_prompts:
+            row[prompt_column] = row[prompt_column].rstrip(" ")  # csv strips the padding before a cell only.
+        label = row[prompt_column] if has_prompts else cells[0]
+        if columns.usual != TEXT_COLUMNS and normalise_name(label).rstrip(":") in _TOTALS:
             yield number, BadPrompt("it looks like a row of totals. Delete it")
         else:
-            yield number, _with_points(row, answers, decimal)
+            yield number, _normalise_numbers(row, answer_columns, decimal)
 
 
-def _bounded(lines: Iterable[str], start: int) -> Iterator[str]:
-    for number, line in enumerate(lines, start):
-        if len(line) > LARGEST_ROW:
-            raise Broken(number, TOO_LARGE)
-        yield line if line != "\x1a" else ""
+def _bounded_lines(text: TextReader, line: str, number: int) -> Iterator[str]:
+    """Yield `line`, which has this number, and then the rest of `text`. Raises BadFile at a line that is too long."""
+    while line:
+        if len(line) > MAX_ROW_SIZE:
+            raise BadFile(number, TOO_LARGE)
+        yield "" if line == "\x1a" else line  # Old tools end a file with Ctrl-Z.
+        number += 1
+        line = text.readline(MAX_ROW_SIZE + 1)
 
 
-def _name(cell: str) -> str:
+def _split_cells(lines: Iterator[str], first_line: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield each row's cells with the line that it starts on. Raises BadFile if quotation marks do not match."""
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
+    number = first_line
+    try:
+        for cells in reader:
+            if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                cure = "Save the file as CSV, or quote it"
+                raise BadFile(number, f"a quotation mark here runs on into the next row. {cure}")
+            yield number, cells
+            number = first_line + reader.line_num
+    except csv.Error as error:
+        cure = 'Put each cell that has a quotation mark between quotation marks, and write its own as ""'
+        raise BadFile(number, f"the row's quotes do not match, or a cell is over 1 MB ({error}). {cure}") from None
+
+
+def _header_name(cell: str) -> str:
+    """Return a header cell without its padding, or the byte-order mark that concatenating files leaves."""
     return cell.strip().strip("\ufeff")
 
 
 def _find_header(top: list[str], line: int, columns: Columns) -> tuple[int, str, list[str]]:
-    """The first line that names the prompt's column and the answer's, or else the prompt's beside others, or alone."""
-    found = []
-    for index, text in enumerate(top):
-        for delimiter in DELIMITERS if "\0" not in text else "":
-            header = [_name(cell) for cell in next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])]
-            if not (names := set(map(plain_name, filter(None, header)))).isdisjoint(columns.prompts):
-                found.append(
-                    (names.isdisjoint(columns.answers), len(names) == 1, index, -len(header), delimiter, header)
-                )
-    if not found:
+    """Return the header's index among the `top` lines, the table's delimiter, and the column names.
+
+    The header names the prompt column. A line that also names the answer column is preferred, then one with several
+    columns, then the earliest.
+    """
+    # csv.Sniffer cannot say which line is the header, and fails on a table of one column.
+    candidates = []
+    for (index, text), delimiter in itertools.product(enumerate(top), DELIMITERS):
+        if "\0" in text:
+            continue
+        cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
+        header = [_header_name(cell) for cell in cells]
+        names = {normalise_name(name) for name in header if name}
+        if not names.isdisjoint(columns.prompts):
+            rank = (names.isdisjoint(columns.answers), len(names) == 1, index, -len(header))
+            candidates.append((rank, (index, delimiter, header)))
+    if not candidates:
         wanted = " or ".join(columns.prompts)
-        raise Broken(line, f"no header names a column {wanted}. Add one, or name the column by its flag or recipe key")
-    _, _, index, _, delimiter, header = min(found, key=lambda each: each[:4])
-    return index, delimiter, header
+        raise BadFile(line, f"no header names a column {wanted}. Add one, or name the column by its flag or recipe key")
+    return min(candidates, key=lambda candidate: candidate[0])[1]
 
 
-def _with_points(row: dict[str, str], numbers: list[str], decimal: str) -> dict[str, str] | BadPrompt:
-    """Spreadsheets that part cells with semicolons mostly write a half as 0,5. But 1,500 may be fifteen hundred."""
-    for name in numbers:
-        if decimal == "," and re.fullmatch(r"\s*[-+]?(\d{1,3}(\.\d{3})+|\d+)(,\d+)?\s*", row[name]):
-            row[name] = row[name].replace(".", "").replace(",", ".")
-        elif not decimal and _UNCLEAR.fullmatch(row[name]):
+def _normalise_numbers(row: dict[str, str], names: list[str], decimal: str) -> dict[str, str] | BadPrompt:
+    """Return the row with the numbers in the named columns written plainly: 0,5 as 0.5, and 18.0 or 1.8E+01 as 18.
+
+    If the decimal mark is not known, a number such as 1,500 is ambiguous, and a BadPrompt is returned instead.
+    """
+    for name in names:
+        cell = row[name]
+        if decimal == "," and _DECIMAL_COMMA.fullmatch(cell):
+            cell = cell.replace(".", "").replace(",", ".")
+        elif not decimal and _AMBIGUOUS_NUMBER.fullmatch(cell):
             return BadPrompt(
-                f"the mark in {row[name].strip()[:40]} may be for decimals or for thousands. "
+                f"the mark in {cell.strip()[:40]} may be for decimals or for thousands. "
                 'Say which decimal mark the file uses with --decimal or data.decimal: "," or "."'
             )
-        row[name] = re.sub(r"^\s*(-?\d+)\.0+\s*$", r"\1", row[name])  # A column of floats is saved so.
+        elif _EXPONENT.fullmatch(cell):
+            cell = format(Decimal(cell).normalize(), "f")
+        row[name] = re.sub(r"^\s*(-?\d+)\.0+\s*$", r"\1", cell)
     return row

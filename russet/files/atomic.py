@@ -13,7 +13,7 @@ from russet.errors import UserError, brief
 
 @contextmanager
 def atomic_write(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[BinaryIO]:
-    """A file that takes `path`'s place only once it is whole. `durable` makes it survive a power cut too."""
+    """Yield a temporary file that replaces `path` if the block succeeds. `durable` also syncs it to disk."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
@@ -28,6 +28,7 @@ def atomic_write(path: Path, mode: int = 0o666, durable: bool = True) -> Iterato
 
 
 def fsync_path(path: Path) -> None:
+    """Flush a file's contents, or a folder's list of entries, to disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -37,7 +38,10 @@ def fsync_path(path: Path) -> None:
 
 @contextmanager
 def atomic_folder(path: Path, replace: bool = False) -> Iterator[Path]:
-    """A folder to fill, which appears at `path` only once it is whole."""
+    """Yield a temporary folder that is renamed to `path` if the block succeeds.
+
+    Raises UserError if `path` already has contents, unless `replace` allows deleting them first.
+    """
     path = path.expanduser().resolve()
     partial = path.with_name(f".{path.name}.partial")
     try:

@@ -7,4 +7,5 @@ import platformdirs
 
 
 def cache_folder() -> Path:
+    """Return RUSSET_CACHE, or else russet's folder in the user's cache. It may not exist yet."""
     return Path(os.environ.get("RUSSET_CACHE") or platformdirs.user_cache_path("russet"))

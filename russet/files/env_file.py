@@ -1,18 +1,25 @@
-"""Variables from a .env file, for secrets that should stay out of a shell's history."""
+"""Loading variables from a .env file, so that secrets stay out of a shell's history."""
 
 import io
+import logging
 import os
 import re
 from pathlib import Path
 
-from dotenv.parser import parse_stream
+from dotenv import dotenv_values
 
 from russet.errors import UserError, brief
 from russet.files.text import read_settings_text
 
+# Given a whole file, dotenv skips a bad line and lets a repeated name win. So it gets one statement at a time:
+# a line, or several lines if a quoted value spans them.
+_STATEMENT = re.compile(r"""(?=\S)(?:[^=#\n]*=[ \t]*(["'])(?:\\.|[^\\])*?\1)?[^\n]*""", re.DOTALL)
+# Its warning would call every bad statement line 1.
+logging.getLogger("dotenv.main").addFilter(lambda record: "could not parse" not in record.msg)
+
 
 def load_env_file() -> None:
-    """Read RUSSET_ENV_FILE, or else .env in the current folder. A variable that is already set stays."""
+    """Add to os.environ the variables in RUSSET_ENV_FILE, or else in ./.env. One that is already set stays."""
     named = os.environ.get("RUSSET_ENV_FILE")
     if named or (named is None and Path(".env").is_file()):
         for name, value in read_env_file(Path(named or ".env").expanduser()).items():
@@ -20,26 +27,29 @@ def load_env_file() -> None:
 
 
 def read_env_file(path: Path) -> dict[str, str]:
-    """Values are taken as written: a $ in a secret is not a variable."""
+    """Return a .env file's variables, with no `$` expanded. An error gives a bad line's number, never its text."""
     try:
         text = read_settings_text(path)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path}: {brief(error)}. Correct it, or set RUSSET_ENV_FILE.") from error
     variables: dict[str, str] = {}
-    for entry in parse_stream(io.StringIO(text)):
-        key, value, written = entry.key, entry.value, entry.original.string
-        # A bare name is allowed by other readers, and sets nothing.
-        if not entry.error and (key is None or (value is None and key.isupper() and key.isidentifier())):
-            continue
-        # The line itself is never shown, since it may hold a secret.
-        if key is None or value is None or "\0" in value or not re.fullmatch(r"[A-Za-z_][\w.-]*", key, re.ASCII):
-            fault = "it is not NAME=value, or a quotation mark is not closed. Correct it"
-        elif re.match("[\u2018\u201c\u201e]", value):
-            fault = f"{key} is in curly quotes. Use straight ones, or none"
-        elif variables.setdefault(key, value) != value:
-            fault = f"{key} already has another value. Keep one"
-        else:
-            continue
-        line = entry.original.line + written[: len(written) - len(written.lstrip())].count("\n")
-        raise UserError(f"{path}, line {line}: {fault}.")
+    for statement in _STATEMENT.finditer(text):
+        if not statement[0].startswith("#") and (fault := _add_variable(statement[0], variables)):
+            line = text.count("\n", 0, statement.start()) + 1
+            raise UserError(f"{path}, line {line}: {fault}.")
     return variables
+
+
+def _add_variable(statement: str, variables: dict[str, str]) -> str | None:
+    """Add the variable that one statement sets to `variables`. Return what is wrong with the statement, if anything."""
+    parsed = dotenv_values(stream=io.StringIO(statement), interpolate=False)
+    name, value = parsed.popitem() if len(parsed) == 1 else ("", None)
+    if value is None and name.isupper() and name.isidentifier():
+        return None  # Other programs allow a bare name, which sets nothing.
+    if value is None or "\0" in value or not re.fullmatch(r"[A-Za-z_][\w.-]*", name, re.ASCII):
+        return "it is not NAME=value, or a quotation mark is not closed. Correct it"
+    if value.startswith(("\u2018", "\u201c", "\u201e")):
+        return f"{name} is in curly quotes. Use straight ones, or none"
+    if variables.setdefault(name, value) != value:
+        return f"{name} already has another value. Keep one"
+    return None

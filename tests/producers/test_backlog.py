@@ -1,3 +1,5 @@
+"""The backlog keeps its order across restarts, and takes a batch whole or not at all."""
+
 import orjson
 
 from russet.producers.prompts import backlog as module

@@ -1,3 +1,5 @@
+"""Prompt files are read alike in every format, and a bad row is refused by its line."""
+
 import gzip
 import json
 import os
@@ -12,7 +14,7 @@ from russet.environments.builtin.gsm8k import Gsm8k
 from russet.environments.protocol import Environment
 from russet.errors import UserError
 from russet.producers.config import DataSection
-from russet.producers.prompts.readers import read_prompts
+from russet.producers.prompts.readers import read_prompts, read_rows
 from russet.producers.prompts.rows import Columns
 from russet.producers.prompts.sources import find_files, held_out_prompts
 from tests.support.runs import russet
@@ -234,3 +236,40 @@ def test_a_hub_data_set_laid_out_like_gsm8k_gives_its_main_training_split(tmp_pa
     assert found.stdout == '{"prompt":"main/train","answer":"So.\\n#### 4"}\n', found.stderr
     assert missing.returncode == 2
     assert "no data set of that name" in missing.stderr
+
+
+@pytest.mark.parametrize("name", ["p.jsonl", "p.json", "p.csv"])
+def test_a_bad_byte_far_into_a_file_is_refused_by_its_line(tmp_path, name):
+    row = b'{"prompt": "%s", "answer": 1}'
+    first, row = {"p.jsonl": (b"", row), "p.json": (b"[", row + b","), "p.csv": (b"prompt,answer", b"%s,1")}[name]
+    lines = [first, *[row % (b"x" * 1000)] * 3000, row % b"caf\xe9"]
+    with pytest.raises(UserError, match=f"{name}, line 3002: .*Save the whole file as UTF-8"):
+        read(tmp_path / name, b"\n".join(lines))
+
+
+def test_a_document_may_hold_nan_and_half_a_surrogate_pair_is_not_replaced(tmp_path):
+    rows = [{"prompt": "?", "answer": "1", "level": float("nan")}, {"prompt": "\ud83d!", "answer": "1"}]
+    found = read(tmp_path / "p.json", json.dumps(rows).encode(), skip=True)
+    assert found == [{"prompt": "?", "answer": "1", "level": None}]
+
+
+def test_a_tables_padding_and_exponents_are_dropped_unless_digits_may_be_lost(tmp_path):
+    data = b"prompt,answer\n a ,1.8E+01\nb,5.0E-01\nc,-1E+03\nd,1.23457E+11\n"
+    found = read(tmp_path / "p.csv", data, environment=Environment())
+    assert [tuple(row.values()) for row in found] == [("a", "18"), ("b", "0.5"), ("c", "-1000"), ("d", "1.23457E+11")]
+
+
+def test_a_standard_role_is_read_in_any_letter_case(tmp_path):
+    def read_roles(*roles):
+        row = {"messages": [{"role": role, "content": "?"} for role in roles], "answer": 1}
+        return [message["role"] for message in read(tmp_path / "p.jsonl", orjson.dumps(row))[0]["prompt"]]
+
+    assert read_roles("SYSTEM", "Critic", " User ") == ["system", "Critic", "user"]
+    with pytest.raises(UserError, match="Take out the assistant's reply"):
+        read_roles("user", "Assistant")
+
+
+def test_a_row_of_totals_is_not_graded(tmp_path):
+    (tmp_path / "g.csv").write_text("prompt,answer,completion\n?,1,One\nTotal,1,\n")
+    with pytest.raises(UserError, match="line 3: it looks like a row of totals"):
+        list(read_rows(tmp_path / "g.csv", Columns(usual=("completion",)), dict))

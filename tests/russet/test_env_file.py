@@ -1,3 +1,5 @@
+"""A .env file is read however it was saved, and an error never shows a secret."""
+
 import os
 
 import pytest
@@ -26,3 +28,15 @@ def test_a_bad_line_is_named_and_not_shown(tmp_path, line):
     with pytest.raises(UserError, match="line 6") as raised:
         read_env_file(tmp_path / ".env")
     assert "hunter2" not in str(raised.value)
+
+
+def test_a_quoted_value_may_span_lines_and_a_bare_name_sets_nothing(tmp_path):
+    (tmp_path / ".env").write_text("# A='\nKEY=\"one\nB=\\\"two\\\"\" # it's\n  BARE\nC=it's\nD='${C}'\nC=it's")
+    assert read_env_file(tmp_path / ".env") == {"KEY": 'one\nB="two"', "C": "it's", "D": "${C}"}
+
+
+def test_an_unclosed_quote_is_refused_even_if_a_later_line_has_one(tmp_path, caplog):
+    (tmp_path / ".env").write_text('A=1\nKEY="hunter2\nB="2"\nC=3\n')
+    with pytest.raises(UserError, match=r"line 2: .*not closed"):
+        read_env_file(tmp_path / ".env")
+    assert caplog.text == ""
