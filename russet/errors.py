@@ -1,4 +1,4 @@
-"""The error that is shown to a user without a traceback, and the wording of outside errors."""
+"""The error that a user sees without a traceback, and short wording for errors from libraries."""
 
 from pydantic import ValidationError
 
@@ -8,7 +8,7 @@ class UserError(Exception):
 
 
 def brief(error: BaseException) -> str:
-    """One short line for an error raised by a library."""
+    """Return an exception's cause as one line of at most 300 characters, with no final full stop."""
     if isinstance(error, ValidationError):
         first = error.errors()[0]
         text = f"{'.'.join(map(str, first['loc']))}: {first['msg']}".removeprefix(": ")

@@ -1,4 +1,4 @@
-"""Tuning of the interpreter, for russet's own processes."""
+"""Tuning of the garbage collector and of malloc, for russet's own processes."""
 
 import atexit
 import ctypes
@@ -7,13 +7,19 @@ import platform
 
 
 def reduce_gc_overhead() -> None:
-    """torch and transformers make millions of objects that live to the end, and sweeping them takes seconds."""
+    """Make the garbage collector run less often, and skip its pass at exit.
+
+    torch and transformers make millions of objects that live until exit, and scanning them takes seconds.
+    """
     gc.set_threshold(50_000, 20, 20)
     atexit.register(gc.freeze)
 
 
 def use_one_malloc_arena() -> None:
-    """Before any thread starts. glibc gives each its own heaps, and returns them as soon as a delta's arrays go."""
+    """Make all threads share one glibc malloc arena. Call it before any thread starts.
+
+    Otherwise each thread gets its own heaps, which glibc unmaps every time that a delta's arrays are freed.
+    """
     _mallopt(-8, 1)  # M_ARENA_MAX
 
 
@@ -25,5 +31,6 @@ def keep_freed_memory() -> None:
 
 
 def _mallopt(setting: int, value: int) -> None:
+    """Set one of glibc's malloc parameters. With any other C library, do nothing."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(setting, value)

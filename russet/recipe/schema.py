@@ -1,6 +1,7 @@
-"""Recipes: a TOML file or a bundled name, with `--set` on top."""
+"""The recipe's schema, and reading its keys from a file, a bundled recipe, `--set` or a run's record."""
 
 import difflib
+import itertools
 import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,7 +15,7 @@ from pydantic.fields import FieldInfo
 from russet.consumers.text.config import RolloutSection
 from russet.environments.config import EnvSection
 from russet.errors import UserError, brief
-from russet.files.text import read_settings_text
+from russet.files.text import BadFile, read_settings_text
 from russet.models.config import ModelSection
 from russet.monitoring.config import LogSection, NotifySection
 from russet.producers.config import DataSection, QueueSection, VerifySection
@@ -25,7 +26,7 @@ from russet.weights.config import WeightsSection
 from russet.weights.planes import WeightFormat
 
 Settings = dict[str, Any]
-"""Values by dotted key."""
+"""Recipe values by dotted key, such as {"train.steps": 10}."""
 
 PATH_KEYS = ("model.name", "data.path", "data.eval_path", "env.path", "env.index")
 FIXED_KEYS = (
@@ -42,10 +43,22 @@ FIXED_KEYS = (
     "train.lora_alpha",
     "weights.plane",
 )
-"""What a run cannot change once it has begun."""
+"""The keys that a run cannot change once it has begun."""
+
+VALUES_IN_0_1_0: Settings = {}
+"""For each key added after 0.1.0, the value that behaves as 0.1.0 did, even if that is also its default.
+
+A run whose record lacks the key resumes with this value. A test fails for a new key that is not listed here.
+"""
+
+
+class BundledSettings(dict[str, Any]):
+    """The settings of a bundled recipe. An upgrade may change them, so a resume treats them as defaults."""
 
 
 class Recipe(Section):
+    """Every setting of a run, validated and immutable, with one section for each table of the TOML file."""
+
     seed: int = Field(0, ge=0, lt=2**63)
     """Decides the order of prompts and the sampling. Timing still makes two runs differ."""
     model: ModelSection
@@ -62,13 +75,16 @@ class Recipe(Section):
 
     @property
     def form(self) -> WeightFormat:
+        """The format in which the run publishes its weights."""
         return WeightFormat(self.weights.plane, self.train.lora_rank, self.train.alpha)
 
     def settings(self) -> Settings:
+        """Return the value of every key, defaults included."""
         return dict(_flatten(self.model_dump()))
 
 
 def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Yield the dotted key and pydantic field of every setting in a section and the sections within it."""
     for name, field in section.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
             yield from _fields(field.annotation, f"{prefix}{name}.")
@@ -80,32 +96,48 @@ KEYS = dict(_fields(Recipe))
 
 
 def bundled() -> list[str]:
+    """Return the names of the recipes that come with russet."""
     return sorted(Path(each.name).stem for each in (files("russet.recipe") / "bundled").iterdir())
 
 
 def read_recipe(name: str) -> Settings:
-    """A file of TRL's may also give OUTPUT_DIR, which is not a recipe key."""
+    """Return the keys that a TOML file, a TRL YAML file or a bundled recipe sets, with no defaults filled in.
+
+    A TRL file may also give OUTPUT_DIR, which is not a recipe key.
+    """
     path = Path(name).expanduser()
     if name in bundled() and not path.is_file():
         text = (files("russet.recipe") / "bundled" / f"{name}.toml").read_text()
-        return _checked(dict(_flatten(tomllib.loads(text))), name, [Path()])
+        return BundledSettings(_check_and_resolve(dict(_flatten(tomllib.loads(text))), name, [Path()]))
+    is_trl = path.suffix.lower() in (".yaml", ".yml")
     try:
-        text, trl = read_settings_text(path), path.suffix.lower() in (".yaml", ".yml")
-        settings = read_trl(name, text) if trl else dict(_flatten(tomllib.loads(text)))
+        text = read_settings_text(path)
+        settings = read_trl(name, text) if is_trl else dict(_flatten(tomllib.loads(text)))
     except OSError as error:
         raise UserError(
             f"Cannot open the recipe {name}: {brief(error)}. Give its file, or one of: {', '.join(bundled())}."
         ) from error
+    except BadFile as error:
+        raise UserError(f"{name}, {error}.") from None
     except (ValueError, RecursionError) as error:
         raise UserError(
             f"The recipe {name} is not valid TOML: {brief(error)}. "
             "Text goes in straight quotes, and a path with backslashes in single ones."
         ) from error
-    folder = {OUTPUT_DIR: settings.pop(OUTPUT_DIR)} if trl and OUTPUT_DIR in settings else {}
-    return _checked(settings, name, [path.parent, Path()]) | folder
+    output_dir = {OUTPUT_DIR: settings.pop(OUTPUT_DIR)} if is_trl and OUTPUT_DIR in settings else {}
+    return _check_and_resolve(settings, name, [path.parent, Path()]) | output_dir
+
+
+def recorded_settings(record: Mapping[str, Any]) -> Settings:
+    """Return the settings that a run's record stands for, adding the 0.1.0 value of each newer key that it lacks.
+
+    A key that this version does not have is left out.
+    """
+    return {key: value for key, value in {**VALUES_IN_0_1_0, **record}.items() if key in KEYS}
 
 
 def read_overrides(assignments: Iterable[str]) -> Settings:
+    """Parse the KEY=VALUE arguments of `--set`. The values stay text until `build_recipe` converts them."""
     settings = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
@@ -114,10 +146,11 @@ def read_overrides(assignments: Iterable[str]) -> Settings:
         value = value.strip()
         quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
         settings[key.strip()] = value[1:-1] if quoted else value
-    return _checked(settings, "--set", [Path()])
+    return _check_and_resolve(settings, "--set", [Path()])
 
 
 def build_recipe(settings: Mapping[str, Any]) -> Recipe:
+    """Validate settings and fill in defaults. Raises UserError for the first bad key, with its description."""
     tree: dict[str, Any] = {"model": {}, "env": {}}
     for key, value in settings.items():
         section, _, name = key.rpartition(".")
@@ -130,19 +163,21 @@ def build_recipe(settings: Mapping[str, Any]) -> Recipe:
         return Recipe.model_validate(tree)
     except ValidationError as error:
         first = error.errors()[0]
-        if (key := ".".join(map(str, first["loc"]))) not in KEYS:  # A rule between a section's keys.
+        key = ".".join(map(str, first["loc"]))
+        if key not in KEYS:  # The rule that failed spans several of a section's keys.
             raise UserError(first["msg"].removeprefix("Value error, ")) from None
         fault = "is not set" if first["type"] == "missing" else f"cannot be {first['input']!r}: {first['msg'].lower()}"
         raise UserError(f"{key} {fault}. {KEYS[key].description}") from None
 
 
 def build_task(settings: Mapping[str, Any]) -> Recipe:
-    """A recipe for a command that trains nothing, and so needs no model in it."""
+    """Build a recipe from the env, data and rollout keys alone, for a command that trains no model."""
     wanted = {key: value for key, value in settings.items() if key.startswith(("env.", "data.", "rollout."))}
     return build_recipe(wanted | {"model.name": "none"})
 
 
 def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value in nested tables with its dotted key."""
     for name, value in tree.items():
         if isinstance(value, dict):
             yield from _flatten(value, f"{prefix}{name}.")
@@ -150,18 +185,21 @@ def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield prefix + name, value
 
 
-def _checked(settings: Settings, origin: str, bases: list[Path]) -> Settings:
-    """Refuse unknown keys, and make paths absolute so that a run resumes from any folder."""
+def _check_and_resolve(settings: Settings, origin: str, bases: list[Path]) -> Settings:
+    """Refuse unknown keys, and make paths absolute in place, so that a run resumes from any folder.
+
+    A path is looked for under each of `bases`. The base that holds the module in env.name becomes env.path.
+    """
     for key, value in settings.items():
         if key not in KEYS:
             same_name = [known for known in KEYS if known.rpartition(".")[2] == key.rpartition(".")[2].lower()]
             nearest = difflib.get_close_matches(key.lower(), same_name or KEYS, n=1, cutoff=0)[0]
             raise UserError(f"{origin}: there is no recipe key {key}. Did you mean {nearest}?")
         if key in PATH_KEYS and isinstance(value, str) and value:
-            found = (path for base in bases if (path := base / Path(value).expanduser()).exists())
-            settings[key] = next((str(path.resolve()) for path in found), value)
-    tops = re.findall(r"(?:^|\+)(\w{1,200})[\w.]*:", str(settings.get("env.name")))
-    homes = (base for base in bases for top in tops if (base / f"{top}.py").is_file() or (base / top).is_dir())
-    if not settings.get("env.path") and (home := next(homes, None)):
-        settings["env.path"] = str(home.resolve())
+            candidates = (base / Path(value).expanduser() for base in bases)
+            settings[key] = next((str(path.resolve()) for path in candidates if path.exists()), value)
+    modules = re.findall(r"(?:^|\+)(\w{1,200})[\w.]*:", str(settings.get("env.name")))
+    for base, module in itertools.product(bases, modules):
+        if not settings.get("env.path") and ((base / f"{module}.py").is_file() or (base / module).is_dir()):
+            settings["env.path"] = str(base.resolve())
     return settings

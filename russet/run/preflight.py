@@ -1,4 +1,4 @@
-"""Everything that can be wrong with a run, found before any long download. Nothing here starts it."""
+"""The checks made before a run starts, so that a mistake is found before any long download."""
 
 import logging
 import os
@@ -18,7 +18,15 @@ from russet.producers.prompts.backlog import RECIPE_BATCH, Backlog
 from russet.producers.prompts.sources import check_location, has_own_prompts, held_out_prompts, training_prompts
 from russet.queues.client_channel import Snapshot
 from russet.queues.connection import connect_checked
-from russet.recipe.schema import FIXED_KEYS, PATH_KEYS, Recipe, Settings, build_recipe
+from russet.recipe.schema import (
+    FIXED_KEYS,
+    PATH_KEYS,
+    BundledSettings,
+    Recipe,
+    Settings,
+    build_recipe,
+    recorded_settings,
+)
 from russet.remote.listening import resolve_listening
 from russet.run.backups import restore
 from russet.run.folder import RunFile, RunFolder, new_run_id
@@ -29,15 +37,19 @@ from russet.weights.stores import check_writable, default_location, open_store
 log = logging.getLogger(__name__)
 
 HELD_OUT_KEYS = ("data.eval_path", "eval.prompts")
+"""Changing one of these makes a resume read the held-out prompts again."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """What the command line asked for."""
+    """What the user asked `russet train` for. The optional fields are its flags of the same names."""
 
     name: str
+    """The recipe's name, with no folder or suffix."""
     settings: Settings
+    """The keys that the recipe sets, as `read_recipe` returned them."""
     overrides: Settings
+    """The keys given with `--set`."""
     workers: int | None = None
     redis: str | None = None
     store: str | None = None
@@ -49,120 +61,153 @@ class Request:
 
 @dataclass(frozen=True)
 class Plan:
+    """Everything that preflight checked and opened, from which a session starts a term of the run."""
+
     recipe: Recipe
     run_file: RunFile
-    """With the last term's number, and not yet saved."""
+    """The run's record, not yet saved. Its `term` is still that of the previous term."""
     workers: int
     environment: Environment
     source: ModelSource
     location: str
-    """Of the store, which other runs may share."""
+    """The URL or path of the store, which other runs may share."""
     store: ClaimedStore
     backlog: Backlog
     prompts: list[bytes]
-    """The recipe's own, unless the backlog already has them."""
+    """The recipe's training prompts as JSON lines, or none if the backlog already has them."""
     held_out: list[Prompt]
     metrics: str | None
 
 
 def recover(request: Request, folder: RunFolder) -> None:
-    """Refuse a run that is being driven elsewhere, and fetch from its store whatever the folder lacks."""
+    """Restore the folder from the run's store if the store has a later term. Refuses a run that is live elsewhere."""
     earlier = folder.run_file()
     if earlier and request.run not in (None, earlier.run):
         raise UserError(f"{folder.path} holds run {earlier.run}, not {request.run}. Use another --dir.")
     if request.run and not re.fullmatch(r"[a-z0-9-]{1,64}", request.run):
         raise UserError("--run takes a run's id, such as math-1a2b3c4d. It names the run's folder in its store.")
-    run, location = earlier.run if earlier else request.run, _location(request, earlier)
+    run = earlier.run if earlier else request.run
+    location = _store_location(request, earlier)
     if request.run and not (earlier or location):
         raise UserError("--run resumes a run from its store. Give --store too.")
     if run and location:
         store = ClaimedStore(open_store(location, run), folder.holder)
-        if (term := store.wait_until_free()) > (earlier.term if earlier else -1):
-            restore(store, location, folder, earlier, term)
+        stored_term = store.wait_until_free()
+        if stored_term > (earlier.term if earlier else -1):
+            restore(store, location, folder, earlier, stored_term)
 
 
 def resolve_recipe(request: Request, earlier: RunFile | None) -> tuple[Recipe, Settings]:
-    """The recipe and the overrides in force. A resumed run keeps its earlier overrides."""
-    overrides = (earlier.overrides if earlier else {}) | request.overrides
-    recipe = build_recipe(request.settings | overrides)
-    if earlier and (fixed := [key for key in _changed(recipe, earlier) if key in FIXED_KEYS]):
-        causes = (f"{key}={earlier.settings[key]}, and cannot resume with {recipe.settings()[key]}" for key in fixed)
+    """Return the recipe to run with, and all the `--set` values given so far. `earlier` is a resumed run's record.
+
+    `--set` values win over the recipe's file. On a resume, a key that neither sets comes from the record and not
+    from a default, and a change to one of FIXED_KEYS is refused.
+    """
+    if not earlier:
+        return build_recipe(request.settings | request.overrides), request.overrides
+    overrides = earlier.overrides | request.overrides
+    # A run's id starts with its recipe's name. Naming another bundled recipe is a choice, and not an upgrade's doing.
+    same_bundled = isinstance(request.settings, BundledSettings) and earlier.run.rpartition("-")[0] == request.name
+    recorded = recorded_settings(earlier.settings)
+    recipe = build_recipe(recorded | ({} if same_bundled else request.settings) | overrides)
+    if fixed := [key for key in _changed_keys(recipe, earlier) if key in FIXED_KEYS]:
+        causes = (f"{key}={recorded[key]}, and cannot resume with {recipe.settings()[key]}" for key in fixed)
         raise UserError(f"This run has {'; it has '.join(causes)}. Put that back, or start a new run in another --dir.")
     return recipe, overrides
 
 
-def _changed(recipe: Recipe, earlier: RunFile) -> list[str]:
-    """A path that has gone, as on another machine, stands for any other of the same name."""
-    now, before = recipe.settings(), earlier.settings
+def _changed_keys(recipe: Recipe, earlier: RunFile) -> list[str]:
+    """Return the keys whose values differ from the run's record, not counting a file that has only moved."""
+    recorded = recorded_settings(earlier.settings)
+    return [
+        key
+        for key, value in recipe.settings().items()
+        if value != recorded.get(key, value) and not (key in PATH_KEYS and _has_moved(recorded[key], value))
+    ]
 
-    def moved(key: str) -> bool:
-        gone = os.path.isabs(before[key]) and not os.path.exists(before[key])
-        return gone and Path(before[key]).name == Path(now[key]).name
 
-    return [key for key in now if now[key] != before.get(key, now[key]) and not (key in PATH_KEYS and moved(key))]
+def _has_moved(old: str, new: str) -> bool:
+    """Return whether the absolute path `old` is gone, as on another machine, and `new` ends in the same name."""
+    return os.path.isabs(old) and not os.path.exists(old) and Path(old).name == Path(new).name
 
 
-def _location(request: Request, earlier: RunFile | None) -> str | None:
-    """None for the store in the run's own folder."""
+def _store_location(request: Request, earlier: RunFile | None) -> str | None:
+    """Return the URL or absolute path of the run's store, or None for the store inside the run's folder."""
     location = request.store or (earlier.store if earlier else default_location())
     return str(Path(location).expanduser().absolute()) if location and "://" not in location else location
 
 
+def _external_redis(request: Request, earlier: RunFile | None) -> str | None:
+    """Return the URL of the user's Redis that the run is to use, or None if the run is to start its own."""
+    url = request.redis
+    if earlier and not earlier.own_redis:
+        url = url or earlier.redis_url
+    elif earlier and url == earlier.redis_url:
+        url = None
+    if url and (request.listen or request.advertise):
+        raise UserError("--listen opens the run's own Redis. Leave it out, or leave out --redis.")
+    return url
+
+
 def preflight(request: Request, folder: RunFolder, stack: ExitStack) -> Plan:
-    """The environment lives until `stack` closes."""
+    """Check a request, open its environment and store, read its prompts, and return the plan for the term.
+
+    Raises UserError for whatever would stop the run. The environment stays open until `stack` closes.
+    """
     earlier = folder.run_file()
     recipe, overrides = resolve_recipe(request, earlier)
     check_trackers(recipe.log)
     settings = recipe.settings()
-    if changed := _changed(recipe, earlier) if earlier else []:
+    changed = _changed_keys(recipe, earlier) if earlier else []
+    if changed:
         log.info("Changed from here on: %s.", ", ".join(changed))
     run = earlier.run if earlier else new_run_id(request.name)
 
-    external = request.redis or (earlier.redis_url if earlier and not earlier.own_redis else None)
-    if earlier and earlier.own_redis and external == earlier.redis_url:
-        external = None
-    if external and (request.listen or request.advertise):
-        raise UserError("--listen opens the run's own Redis. Leave it out, or leave out --redis.")
-    before = earlier.listening if earlier and not external else None
-    listening = resolve_listening(request.listen, request.advertise, before)
-    if external:
-        connect_checked(external).close()
-    workers = request.workers if request.workers is not None else 0 if external else 1
+    external_redis = _external_redis(request, earlier)
+    listened = earlier.listening if earlier and not external_redis else None
+    listening = resolve_listening(request.listen, request.advertise, listened)
+    if external_redis:
+        connect_checked(external_redis).close()
+    workers = request.workers
+    if workers is None:
+        workers = 0 if external_redis else 1
     if workers:
-        engine_name()
+        engine_name()  # Raises if this machine has no engine for a local worker.
     if request.metrics:
         with serve_metrics(lambda: Snapshot([]), request.metrics):
-            pass
+            pass  # This only proves that the address is free.
 
-    location = _location(request, earlier)
-    resolved = location or folder.store_location(None)
+    location = _store_location(request, earlier)
+    full_location = location or folder.store_location(None)
     env = recipe.env
     if earlier and earlier.index and env.index and "env.index" not in changed and not os.path.exists(env.index):
-        env = env.model_copy(update={"index": earlier.index})  # Its folder stayed on another machine.
+        # The index's folder stayed on another machine, so the published copy is named by its digest.
+        env = env.model_copy(update={"index": earlier.index})
         recipe = recipe.model_copy(update={"env": env})
-    environment = stack.enter_context(closing(open_environment(env, resolved)))
-    store = ClaimedStore(open_store(resolved, run), folder.holder)
+    environment = stack.enter_context(closing(open_environment(env, full_location)))
+    store = ClaimedStore(open_store(full_location, run), folder.holder)
     check_writable(store)
     backlog = Backlog(store)
     if earlier and location != earlier.store and not store.sizes("model/"):
         raise UserError(f"{store} does not hold this run. Copy the run's objects there, or leave out --store.")
 
-    # Cheapest first: a path's existence, the model's config, and only then data that may need downloading.
-    unstored = has_own_prompts(recipe.data, environment) and RECIPE_BATCH not in backlog
-    # A resume scores the prompts that the run began with, wherever their source has gone since.
-    same = earlier and not set(changed) & set(HELD_OUT_KEYS)
-    for location_given, needed in (
-        (recipe.data.path, unstored),
-        (recipe.data.eval_path, not same and recipe.eval.prompts),
-    ):
-        if location_given and needed:
-            check_location(location_given)
+    # The cheapest checks come first: that paths exist, then the model's config, then data that may be downloaded.
+    needs_prompts = has_own_prompts(recipe.data, environment) and RECIPE_BATCH not in backlog
+    # A resume scores the prompts that the run began with, even if their source is gone.
+    keeps_held_out = earlier is not None and set(changed).isdisjoint(HELD_OUT_KEYS)
+    if recipe.data.path and needs_prompts:
+        check_location(recipe.data.path)
+    if recipe.data.eval_path and recipe.eval.prompts and not keeps_held_out:
+        check_location(recipe.data.eval_path)
     model = recipe.model
     source = ModelSource(model.name, earlier.revision) if earlier else locate_model(model.name, model.revision)
-    prompts = training_prompts(recipe.data, environment, recipe.seed) if unstored else []
-    held_out = list(folder.held_out.rows()) if same else held_out_prompts(recipe.data, environment, recipe.eval.prompts)
-    if not external:
-        find_program()
+    prompts = training_prompts(recipe.data, environment, recipe.seed) if needs_prompts else []
+    if keeps_held_out:
+        held_out = list(folder.held_out.rows())
+    else:
+        held_out = held_out_prompts(recipe.data, environment, recipe.eval.prompts)
+    if not external_redis:
+        find_program()  # Installs redis-server if this machine has none.
     if recipe.eval.prompts and not held_out:
         log.info("There are no held-out prompts, so the run has no score. Set data.eval_path to give it one.")
 
@@ -174,12 +219,22 @@ def preflight(request: Request, folder: RunFolder, stack: ExitStack) -> Plan:
         overrides=overrides,
         revision=source.revision,
         store=location,
-        redis_url=external or choose_url(earlier.redis_url if earlier and earlier.own_redis else None),
-        own_redis=not external,
+        redis_url=external_redis or choose_url(earlier.redis_url if earlier and earlier.own_redis else None),
+        own_redis=not external_redis,
         listening=listening,
         index=environment.info.index,
-        uploads=resolved.startswith(("s3://", "r2://")) if uploads is None else uploads,
+        uploads=full_location.startswith(("s3://", "r2://")) if uploads is None else uploads,
     )
     return Plan(
-        recipe, run_file, workers, environment, source, resolved, store, backlog, prompts, held_out, request.metrics
+        recipe=recipe,
+        run_file=run_file,
+        workers=workers,
+        environment=environment,
+        source=source,
+        location=full_location,
+        store=store,
+        backlog=backlog,
+        prompts=prompts,
+        held_out=held_out,
+        metrics=request.metrics,
     )

@@ -1,3 +1,5 @@
+"""Recipes are read from files, bundled names and `--set`, and a bad one is refused with its cause."""
+
 import pytest
 
 from russet.environments.registry import BUILT_IN
@@ -64,3 +66,16 @@ def test_a_recipe_saved_on_windows_finds_the_file_beside_it(tmp_path, encoding):
 @pytest.mark.parametrize("name", bundled())
 def test_a_bundled_recipe_is_whole(name):
     assert recipe(name=name).env.name in BUILT_IN
+
+
+def test_a_trl_tracker_is_read_in_any_letter_case_and_an_unknown_one_is_named(tmp_path, caplog):
+    (tmp_path / "grpo.yaml").write_text("report_to: [TensorBoard, mlflow]\n")
+    assert read_recipe(str(tmp_path / "grpo.yaml"))["log.tensorboard"] is True
+    assert "report_to 'mlflow' is ignored" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["r.toml", "r.yaml"])
+def test_a_recipe_in_two_encodings_is_refused_by_its_line(tmp_path, name):
+    (tmp_path / name).write_bytes(b"# caf\xe9\n" + "# café\n".encode())
+    with pytest.raises(UserError, match=f"{name}, line 2: .*Save the whole file as UTF-8"):
+        read_recipe(str(tmp_path / name))
