@@ -1,3 +1,5 @@
+"""The fixture that runs a test once on each engine."""
+
 import pytest
 import torch
 
@@ -10,7 +12,10 @@ from russet.weights.updates import Patch
 
 @pytest.fixture(params=["torch", "mlx"])
 def load(request, tmp_path_factory):
-    """Loads a model's folder into each engine in turn, as a worker would, and into the trainer's network."""
+    """Return a function that loads a model's folder into an engine and the trainer's network, and returns both.
+
+    A test that uses it runs twice: on the torch engine and on the MLX one.
+    """
 
     def loaded(folder, vocabulary=13, dtype="float32"):
         described = tmp_path_factory.mktemp("described")

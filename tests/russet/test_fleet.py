@@ -19,17 +19,19 @@ from tests.support.relay import Relay
 from tests.support.runs import BIN, FAULTY, russet
 
 
-def by_invite(summary, name):
+def workers_of(summary, name):
+    """Return the workers that joined with the invite `name`."""
     return [worker for worker in summary.workers if worker.id.startswith(f"{name}.")]
 
 
 def trained(summary, name):
-    return sum(worker.receipts.get("trained", 0) for worker in by_invite(summary, name))
+    """Return how many groups from the invite `name` have been trained on."""
+    return sum(worker.receipts.get("trained", 0) for worker in workers_of(summary, name))
 
 
 @pytest.fixture
 def lender(tmp_path):
-    """The variables of another machine."""
+    """Return the environment variables of a lent machine, which has its own home and cache."""
     return os.environ | {
         "RUSSET_HOME": str(tmp_path / "home"),
         "RUSSET_CACHE": str(tmp_path / "cache"),
@@ -39,14 +41,17 @@ def lender(tmp_path):
 
 
 def test_a_lender_joins_with_one_line_outlives_restarts_and_is_cut_off_when_revoked(run, lender):
-    remapped = Relay(port := free_port())
+    port = free_port()
+    remapped = Relay(port)  # Stands for a router that forwards another port.
     flags = ("--workers", 0, "--listen", f"127.0.0.1:{port}", "--advertise", f"localhost:{remapped.port}")
     run.train(*flags, data__path=run.prompts(100), data__epochs=10_000)
     run.worker_env()
     line = run.command("invite", "Ada")
-    command, invite = [BIN / "russet", *line.split()[1:]], read_invite(line)
+    command = [BIN / "russet", *line.split()[1:]]
+    invite = read_invite(line)
     assert (line.count("\n"), command[1]) == (1, "join")
-    first, second = run.start(command, lender), run.start(command, lender)
+    first = run.start(command, lender)
+    second = run.start(command, lender)
     joined = run.wait_for(
         lambda summary: [bool(each.receipts.get("trained")) for each in summary.workers] == [True] * 2
     )
@@ -77,6 +82,8 @@ def test_a_lender_joins_with_one_line_outlives_restarts_and_is_cut_off_when_revo
     assert second.wait(30) == 0
     secrets = [invite.password, run.worker_env()["RQ_REDIS_URL"].split(":")[2].split("@")[0]]
     family = [process, psutil.Process(run.trainer.pid), *psutil.Process(run.trainer.pid).children()]
+    assert all(secrets)
+    assert any("redis" in each.name() for each in family)
     assert not [secret for secret in secrets for each in family if secret in " ".join(each.cmdline())]
 
     run.trainer.kill()
@@ -87,7 +94,8 @@ def test_a_lender_joins_with_one_line_outlives_restarts_and_is_cut_off_when_revo
     )
     run.command("revoke", "ada")
     revoked = run.summary()
-    assert (revoked.invites, [each.present or each.leases for each in revoked.workers if each.present]) == ([], [])
+    assert revoked.invites == []
+    assert [each.present for each in revoked.workers] == [False, False]
     assert "revoked or replaced" in russet("join", env=lender).stderr
     assert first.wait(60) == 2
     assert "its invite was revoked" in run.output(first)
@@ -119,12 +127,9 @@ def test_each_kind_of_cheat_is_quarantined_within_20_groups_and_the_honest_worke
 
     honest = start("honest")
     run.wait_for(lambda summary: trained(summary, "honest"))
-    for cheat, cause in {
-        "rewards": "claims 1",
-        "logprobs": "nats a token",
-        "model": "nats a token",
-        "replay": "",
-    }.items():
+    # A replay fails whichever check it happens to meet first.
+    causes = {"rewards": "claims 1", "logprobs": "nats a token", "model": "nats a token", "replay": ""}
+    for cheat, cause in causes.items():
         worker = start(cheat, CHEAT=cheat)
         assert worker.wait(100) == 2
         assert "has quarantined this worker" in run.output(worker)
@@ -132,7 +137,8 @@ def test_each_kind_of_cheat_is_quarantined_within_20_groups_and_the_honest_worke
             lambda summary, cheat=cheat: any(s.name == cheat and s.quarantined for s in summary.standings)
         )
         (standing,) = (each for each in summary.standings if each.name == cheat)
-        assert standing.verified + standing.failed <= 20
+        assert 0 < standing.verified + standing.failed <= 20
+        assert standing.last_failure
         assert cause in standing.last_failure
         assert f"Quarantined, because {standing.last_failure}" in run.command("why", cheat)
 
@@ -141,14 +147,15 @@ def test_each_kind_of_cheat_is_quarantined_within_20_groups_and_the_honest_worke
     assert "nats from the reference" in run.output(broken)
     run.command("stop")
     summary = run.finish()
-    assert (honest.wait(30), summary.prompts.failed, by_invite(summary, "broken")[0].groups) == (0, 0, 0)
+    assert (honest.wait(30), summary.prompts.failed, workers_of(summary, "broken")[0].groups) == (0, 0, 0)
     assert [(each.failed, each.conclusive > 20) for each in summary.standings if each.name == "honest"] == [(0, True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["mlx", "torch"])
 def test_the_doctor_checks_a_machine_with_no_trainer_and_cleans_up(tiny, tmp_path, redis_url, engine):
     flags = ("--model", tiny("lfm2"), "--store", tmp_path, "--redis", redis_url)
-    result = russet("doctor", *flags, env=os.environ | {"RUSSET_ENGINE": engine})
+    result = russet("doctor", *flags, fresh=True, env=os.environ | {"RUSSET_ENGINE": engine})
     assert (result.returncode, result.stdout.count("ok  ")) == (0, 7), result.stderr
     assert "tokens a second" in result.stdout.splitlines()[-1]
     assert list(tmp_path.iterdir()) == []

@@ -10,11 +10,12 @@ from russet.run.folder import RunFolder
 from tests.support.runs import russet
 from tests.support.s3 import serving
 
-DEAD = f"127.0.0.1:{free_port()}"
+CLOSED_ADDRESS = f"127.0.0.1:{free_port()}"
 
 
 @pytest.fixture
 def refused(tmp_path):
+    """Yield a function that runs `russet`, asserts a one-line refusal with no download, and returns that line."""
     asked = []
 
     class Hub(BaseHTTPRequestHandler):
@@ -24,16 +25,16 @@ def refused(tmp_path):
 
         do_HEAD = do_GET
 
-    def message(*arguments, **options):
-        result = russet(*arguments, env=env, cwd=tmp_path, **options)
+    def refusal(*arguments, **options):
+        result = russet(*arguments, fresh=True, env=env, cwd=tmp_path, **options)
         assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1), result.stderr
         assert not [path for path in asked if "/resolve/" in path]
         return result.stderr
 
     with serving(Hub) as endpoint:
         env = os.environ | {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "hub")}
-        env |= {"AWS_ENDPOINT_URL": f"http://{DEAD}", "AWS_ACCESS_KEY_ID": "k", "AWS_SECRET_ACCESS_KEY": "s"}
-        yield message
+        env |= {"AWS_ENDPOINT_URL": f"http://{CLOSED_ADDRESS}", "AWS_ACCESS_KEY_ID": "k", "AWS_SECRET_ACCESS_KEY": "s"}
+        yield refusal
 
 
 @pytest.mark.parametrize(
@@ -44,15 +45,16 @@ def refused(tmp_path):
         ("train quickstart --set train.step=1", "Did you mean train.steps"),
         ("train quickstart --set env.name=gsm8", "Did you mean gsm8k"),
         ("train quickstart --set model.name=nobody/nothing", "the Hub has no such model"),
-        ("train quickstart --redis redis://:hunter2@{dead}", "Cannot reach Redis at {dead}"),
+        ("train quickstart --redis redis://:hunter2@{closed}", "Cannot reach Redis at {closed}"),
         ("train quickstart --store s3://pail/runs", "Cannot write to the bucket pail"),
         ("status --dir nowhere", "There is no run in nowhere"),
         ("stop", "Say which run"),
     ],
+    ids=["recipe", "data", "key", "task", "model", "redis", "bucket", "folder", "no run"],
 )
-def test_each_mistake_is_named(refused, tmp_path, arguments, message):
-    printed = refused(*arguments.format(dead=DEAD).split())
-    assert message.format(dead=DEAD) in printed
+def test_each_mistake_is_named_with_no_password_shown_and_no_run_started(refused, tmp_path, arguments, message):
+    printed = refused(*arguments.format(closed=CLOSED_ADDRESS).split())
+    assert message.format(closed=CLOSED_ADDRESS) in printed
     assert "hunter2" not in printed
     assert not list(tmp_path.glob("runs/*/run.json"))
 

@@ -1,3 +1,5 @@
+"""What an installed russet contains, and what importing it loads."""
+
 import subprocess
 import sys
 import zipfile
@@ -20,6 +22,7 @@ def test_a_wheel_built_from_the_sdist_has_every_module_under_one_name(tmp_path):
         for pattern in ("*.py", "*.toml", "*.typed", "*.html")
         for path in folder.rglob(pattern)
     )
+    assert "russet/queues/messages.py" in packed
     assert packed == {path.relative_to(ROOT).as_posix() for path in found}
 
 

@@ -14,12 +14,14 @@ releases = pytest.mark.parametrize("release", sorted(RELEASED.iterdir()), ids=la
 
 
 @releases
-def test_nothing_has_left_the_interface(release):
-    assert set(orjson.loads((release / "interface.json").read_bytes())) - set(interface()) == set()
+def test_every_name_in_a_released_interface_still_exists(release):
+    promised = set(orjson.loads((release / "interface.json").read_bytes()))
+    assert promised
+    assert promised - set(interface()) == set()
 
 
 @releases
-def test_a_stored_run_exports_and_resumes(release, run):
+def test_a_run_that_a_release_stored_exports_the_same_weights_and_resumes(release, run):
     with tarfile.open(release / "run.tar.xz") as archive:
         archive.extractall(run.root, filter="data")
     stored = orjson.loads((run.dir / "run.json").read_bytes())

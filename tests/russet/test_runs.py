@@ -21,28 +21,33 @@ from tests.support.tiny import prompts, reference_logprobs, write_rows
 
 
 def digest(folder):
+    """Return the digest of an exported model's weights."""
     return digest_of(open_anchor(folder / "model.safetensors"))
 
 
-def test_reward_rises_through_the_whole_path_and_both_libraries_load_the_export(run, s3_server, tiny):
+def test_reward_rises_through_the_whole_path_and_both_libraries_load_the_export(run, s3_server):
+    run.fresh = True  # This run goes through the installed executables, as a user's does.
     run.env |= s3_server | {"RUSSET_ENGINE": "torch"}
     data = {"data__path": run.prompts(3000), "data__eval_path": run.prompts(40, "held-out.jsonl", seed=1)}
     learning = {"train__learning_rate": 3e-3, "train__groups_per_step": 8, "train__target_reward": 0.85}
     run.train("--store", f"s3://{BUCKET}/runs", eval__prompts=40, eval__every=5, **data, **learning)
-    summary, metrics, output = run.finish(), run.rows("metrics.jsonl"), run.output(run.trainer)
+    summary = run.finish()
+    metrics = run.rows("metrics.jsonl")
+    output = run.output(run.trainer)
     assert summary.state == "finished"
     assert summary.eval[0].score < 0.5
     assert summary.eval[-1].score > 0.8
     assert metrics[0]["reward"] < 0.4 < 0.85 <= metrics[-1]["reward"]
     assert [score.step for score in summary.eval] == [*range(0, summary.steps, 5), summary.steps]
     assert all(score.version == score.step and score.prompts == 40 for score in summary.eval)
-    assert all(row["mismatch"] < 1e-4 for row in metrics if row["staleness"] == 0)
+    assert {row["mismatch"] < 1e-4 for row in metrics if row["staleness"] == 0} == {True}
     assert "delta" in {version.kind for version in summary.versions}
     assert output.count("\nstep ") == summary.steps
     assert f"Held-out score: {summary.eval[0].score:.3f} at step 0 -> " in output
     assert output.endswith(f"Model: {run.dir / 'model'}\n")
 
-    last, earlier = run.root / "last", run.root / "earlier"
+    last = run.root / "last"
+    earlier = run.root / "earlier"
     run.command("export", last)
     run.command("export", "--version", summary.version - 1, earlier)
     assert digest(run.dir / "model") == digest(last) != digest(earlier)
@@ -55,13 +60,13 @@ def test_reward_rises_through_the_whole_path_and_both_libraries_load_the_export(
     assert tokenizer.apply_chat_template([{"role": "user", "content": "cat"}]) == [1, 3]
 
 
-def test_three_terminals_with_an_mlx_and_a_torch_worker(run):
+def test_an_mlx_and_a_torch_worker_started_by_hand_train_on_prompts_enqueued_later_until_drained(run):
     run.train("--workers", 0, data__epochs=0)
     workers = [run.worker(f"on {engine}", engine) for engine in ("mlx", "torch")]
     assert stat.S_IMODE((run.dir / "worker.env").stat().st_mode) == 0o600
     joined = run.wait_for(lambda summary: [worker.version for worker in summary.workers] == [0, 0])
     info = subprocess.check_output([BIN / "rq", "info"], env=os.environ | run.worker_env(), text=True)
-    assert all(worker.id in info for worker in joined.workers)
+    assert [worker.id in info for worker in joined.workers] == [True, True]
 
     bad = write_rows(run.root / "bad.jsonl", [*prompts(5), {"prompt": "?", "answer": ""}])
     assert "line 6: the answer is empty" in russet("enqueue", bad, "--dir", run.dir).stderr
@@ -82,7 +87,7 @@ def test_three_terminals_with_an_mlx_and_a_torch_worker(run):
 
 def test_ctrl_c_checkpoints_and_leaves_no_process_and_the_run_resumes(run):
     run.train(piped=True, data__path=run.prompts(50), data__epochs=1000, train__checkpoint_every=0)
-    run.trainer.stdout.close()  # As `| tee` is, by the same Ctrl-C.
+    run.trainer.stdout.close()  # In `russet train | tee`, the same Ctrl-C ends the reader.
     run.wait_for(lambda summary: summary.steps >= 3)
     children = psutil.Process(run.trainer.pid).children(recursive=True)
     assert any("redis" in child.name() for child in children)

@@ -1,4 +1,4 @@
-"""Whole runs on tasks with tools, and on a user's own."""
+"""Whole runs on tasks with tools, and on a user's own environment."""
 
 import os
 import shutil
@@ -13,21 +13,24 @@ from tests.support.runs import BIN, ROOT, russet
 from tests.support.tasks import searching_model, task_server
 
 EXAMPLE = ROOT / "examples" / "second_try.py"
+# At twice this rate the model can collapse to one answer, and the gain is then mostly noise.
 LEARNING = {
-    "train__learning_rate": 4e-3,
+    "train__learning_rate": 2e-3,
     "train__groups_per_step": 8,
-    "train__steps": 16,
+    "train__steps": 24,
     "rollout__max_new_tokens": 24,
 }
 
 
 def gain(run):
+    """Return the mean reward of the last four steps, less that of the first four."""
     rewards = [row["reward"] for row in run.rows("metrics.jsonl")]
     return (sum(rewards[-4:]) - sum(rewards[:4])) / 4
 
 
 def test_search_trains_on_both_engines_with_a_local_and_a_shared_retriever(run):
-    xquad, index = public("xquad/xquad.en.json"), run.root / "index"
+    xquad = public("xquad/xquad.en.json")
+    index = run.root / "index"
     built = russet("index", xquad, "--out", index, "--store", run.root / "store").stdout
     assert "Indexed 240 passages" in built
     run.env["RUSSET_API_KEY"] = "hunter2"
@@ -44,14 +47,20 @@ def test_search_trains_on_both_engines_with_a_local_and_a_shared_retriever(run):
             data__epochs=100,
             rollout__max_new_tokens=400,
         )
-        # One copy of the index comes through the listener, and the other from the store.
-        invited = {"RQ_REDIS_URL": read_invite(run.worker_env() and run.command("invite", "ada")).url(run.root)}
+        run.worker_env()
+        invite = read_invite(run.command("invite", "ada"))
+
+        def worker(engine, retriever, **variables):
+            cache = str(run.root / engine / retriever)
+            return run.worker(f"{engine} {retriever}", engine, RUSSET_CACHE=cache, RUSSET_GROUPS="1", **variables)
+
+        # The invited worker fetches the index through the TLS proxy, and the other local one from the store.
+        # The rest have no room for it.
         workers = [
-            run.worker(
-                f"{engine} {kind}", engine, RUSSET_CACHE=str(run.root / engine / kind), RUSSET_GROUPS="1", **more
-            )
-            for engine, own in (("mlx", invited), ("torch", {}))
-            for kind, more in (("local", own), ("shared", {"RUSSET_CACHE_GB": "0.0001"}))
+            worker("mlx", "local", RQ_REDIS_URL=invite.url(run.root)),
+            worker("mlx", "shared", RUSSET_CACHE_GB="0.0001"),
+            worker("torch", "local"),
+            worker("torch", "shared", RUSSET_CACHE_GB="0.0001"),
         ]
         run.wait_for(lambda summary: [each.receipts.get("trained", 0) > 1 for each in summary.workers] == [True] * 4)
         run.command("stop")
@@ -59,16 +68,20 @@ def test_search_trains_on_both_engines_with_a_local_and_a_shared_retriever(run):
     assert ["shared retriever" in run.output(each) for each in workers] == [False, True] * 2
     assert ["local copy" in run.output(each) for each in workers] == [True, False] * 2
     assert [(each.failed, each.conclusive > 0) for each in summary.standings] == [(0, True)] * 4
-    assert all(row["grad_norm"] > 0 and (row["fresh_mismatch"] or 0) < 1e-4 for row in run.rows("metrics.jsonl"))
+    assert {row["grad_norm"] > 0 for row in run.rows("metrics.jsonl")} == {True}
+    assert max(run.fresh_mismatches()) < 1e-4
     assert any(row["answer"]["passages"] for row in run.rows("../traces"))
-    assert not [path for path in run.dir.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+    holds_key = {b"hunter2" in path.read_bytes() for path in run.dir.rglob("*") if path.is_file()}
+    assert holds_key == {False}
 
 
 def test_the_example_environment_is_learnt_and_only_by_workers_that_have_it_and_allow_it(run):
     assert len(EXAMPLE.read_text().splitlines()) < 25
     shutil.copy(EXAMPLE, run.root)
-    (other := run.root / "other").mkdir()
+    other = run.root / "other"
+    other.mkdir()
     (other / EXAMPLE.name).write_text(EXAMPLE.read_text().replace("1 /", "2 /"))
+    run.env["RUSSET_ENGINE"] = "torch"  # On a CPU it samples these episodes twice as fast as MLX.
     run.train(env__name="second_try:SecondTry", data__epochs=0, **LEARNING)
     for variables, message in [
         ({"RUSSET_ALLOW": ""}, "--allow second_try:SecondTry"),
@@ -82,18 +95,9 @@ def test_the_example_environment_is_learnt_and_only_by_workers_that_have_it_and_
     assert gain(run) > 0.08
     assert any("has version" in (each.problem or "") for each in summary.workers)
 
-    flags = (
-        "--data",
-        run.prompts(60, "held-out.jsonl", seed=1),
-        "-k",
-        4,
-        "--temperature",
-        0.3,
-        "--json",
-        "--traces",
-        run.root / "traces",
-    )
-    scored = russet("eval", run.model, run.dir, *flags, env=run.env)
+    held_out = run.prompts(60, "held-out.jsonl", seed=1)
+    flags = ("--data", held_out, "-k", 4, "--temperature", 0.3, "--json", "--traces", run.root / "traces")
+    scored = russet("eval", run.model, run.dir, *flags, env=run.env | {"RUSSET_ENGINE": "mlx"})
     result = orjson.loads(scored.stdout)
     before, after = (model["pass_at"] for model in result["models"])
     assert after["1"]["low"] < after["1"]["value"] <= after["4"]["value"]
@@ -111,11 +115,12 @@ def test_the_example_is_learnt_through_a_task_server_whose_outage_costs_no_promp
     run.wait_for_line(server, "Serving")
     task = {"env__name": "second_try:SecondTry", "env__url": f"http://{listen[1]}", "data__path": run.prompts(5000)}
     run.train("--workers", 0, queue__max_attempts=1, queue__backoff=0.2, **task, **LEARNING)
-    run.worker("keyless", "mlx", RUSSET_GROUPS="8")
+    run.worker("keyless", "torch", RUSSET_GROUPS="8")
     run.wait_for(lambda summary: summary.steps)
     server.kill()
     run.wait_for(lambda summary: summary.dropped["env_error"] > 10)
     run.start(serve, run.env)
     summary = run.finish()
-    assert (summary.state, summary.prompts.failed, gain(run) > 0.08) == ("finished", 0, True)
+    assert (summary.state, summary.prompts.failed) == ("finished", 0)
+    assert gain(run) > 0.08
     assert "RUSSET_ALLOW" not in (run.dir / "worker.env").read_text()

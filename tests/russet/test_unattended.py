@@ -1,6 +1,8 @@
 """Runs that lose their machine, and runs that come from TRL."""
 
+import re
 import shutil
+from urllib.parse import urlsplit
 
 import orjson
 import psutil
@@ -18,8 +20,10 @@ from tests.support.tiny import prompts, reference_logprobs, write_rows
 
 def test_a_lora_run_on_int8_loses_its_folder_redis_model_and_data_and_resumes_from_the_bucket(run, s3_server, tiny):
     run.env |= s3_server
-    location, model = f"s3://{BUCKET}/night", shutil.copytree(tiny("lfm2_moe", width=64), run.root / "start")
-    data, held_out = run.prompts(300), run.prompts(8, "held-out.jsonl")
+    location = f"s3://{BUCKET}/night"
+    model = shutil.copytree(tiny("lfm2_moe", width=64), run.root / "start")
+    data = run.prompts(300)
+    held_out = run.prompts(8, "held-out.jsonl")
     run.train(
         *("--store", location, "--set", "notify.command=echo hunter2"),
         model__name=model,
@@ -35,16 +39,16 @@ def test_a_lora_run_on_int8_loses_its_folder_redis_model_and_data_and_resumes_fr
         data__epochs=1000,
     )
     name = run.wait_for(lambda summary: summary.steps > 5).run
-    store, elsewhere = open_store(location, name, s3_server), ("--store", location, "--run", name)
-    rival = russet("train", run.recipe, "--dir", run.root / "rival", *elsewhere, env=run.env)
+    store = open_store(location, name, s3_server)
+    from_the_bucket = ("--store", location, "--run", name)
+    rival = russet("train", run.recipe, "--dir", run.root / "rival", *from_the_bucket, env=run.env)
     assert (rival.returncode, "Another trainer is driving this run" in rival.stderr) == (2, True)
     run.command("enqueue", run.prompts(25, "late.jsonl"))
     until(lambda: any(key.endswith("manifest.json") for key in store.sizes("checkpoints/")))
-    lost, children, password = (
-        run.summary(),
-        psutil.Process(run.trainer.pid).children(),
-        run.worker_env()["RQ_REDIS_URL"],
-    )
+    lost = run.summary()
+    password = urlsplit(run.worker_env()["RQ_REDIS_URL"]).password
+    children = psutil.Process(run.trainer.pid).children()
+    assert children
     run.trainer.kill()
     run.trainer.wait()
     until(lambda: not any(map(running, children)))
@@ -55,29 +59,32 @@ def test_a_lora_run_on_int8_loses_its_folder_redis_model_and_data_and_resumes_fr
     assert not [secret for secret in (password, "hunter2") if secret.encode() in store.get("run/run.json")]
 
     steps = lost.steps + 12
-    run.train(*elsewhere, train__steps=steps, notify__command='cat > "$RUSSET_DIR/told"', log__tensorboard=True)
-    summary, ids, metrics = run.finish(), run.trained_ids(), run.rows("metrics.jsonl")
-    assert "Resuming at step 0" not in run.output(run.trainer)
+    run.train(*from_the_bucket, train__steps=steps, notify__command='cat > "$RUSSET_DIR/told"', log__tensorboard=True)
+    summary = run.finish()
+    ids = run.trained_ids()
+    metrics = run.rows("metrics.jsonl")
+    assert re.search(r"Resuming at step [1-9]", run.output(run.trainer))
     assert (summary.run, summary.term, summary.state, summary.prompts.enqueued) == (name, 2, "finished", 300_025)
-    assert (len(ids), len(set(ids)), summary.prompts.trained, summary.prompts.failed) == (4 * steps,) * 3 + (0,)
+    assert len(ids) == len(set(ids)) == summary.prompts.trained == 4 * steps
+    assert summary.prompts.failed == 0
     assert [row["step"] for row in metrics] == list(range(1, steps + 1))
     assert (summary.eval[0].step, summary.eval[-1].step, summary.version > lost.version + 12) == (0, steps, True)
-    assert all((row["fresh_mismatch"] or 0) < 1e-3 for row in metrics)
+    assert max(run.fresh_mismatches()) < 1e-3
     assert metrics[0]["kl_to_start"] == 0 < metrics[-1]["kl_to_start"]
     assert orjson.loads((run.dir / "told").read_bytes())["event"] == "finished"
-    assert (
-        len({key.split("/")[1] for key in store.sizes("checkpoints/")}) == len(list(run.dir.glob("tensorboard/*"))) == 1
-    )
+    assert len({key.split("/")[1] for key in store.sizes("checkpoints/")}) == 1
+    assert len(list(run.dir.glob("tensorboard/*"))) == 1
 
     (run.root / "anchor").write_bytes(store.get(next(key for key in store.sizes("weights/") if "from" not in key)))
-    assert all(map(is_adapter, open_anchor(run.root / "anchor")))
+    assert {is_adapter(name) for name in open_anchor(run.root / "anchor")} == {True}
     for flags, file in [((), "model/model.safetensors"), (("--adapter",), "adapter/adapter_model.safetensors")]:
-        run.command("export", out := run.root / f"export-{len(flags)}", *flags)
+        out = run.root / f"export-{len(flags)}"
+        run.command("export", out, *flags)
         assert (out / file.split("/")[1]).stat().st_size == (run.dir / file).stat().st_size
     both = [reference_logprobs(each, [1, 9], [3, 4]).tolist() for each in (run.root / "export-0", run.dir / "model")]
     assert both[0] == both[1]
 
-    # A file of TRL's starts a second run from the first one's folder.
+    # A TRL config starts a second run from the first one's folder.
     (run.root / "rewards.py").write_text(
         "def short(completions, **kwargs):\n    return [-len(c) for c in completions]\n"
     )
@@ -94,11 +101,12 @@ def test_a_lora_run_on_int8_loses_its_folder_redis_model_and_data_and_resumes_fr
 
 
 def from_trl(tmp_path, text):
+    """Return the settings that a TRL config gives. `text` begins on its third line."""
     (tmp_path / "grpo.yaml").write_text(f"model_name_or_path: a/b\nreward_funcs: [accuracy_reward, my.own.f]\n{text}")
     return build_recipe(read_recipe(str(tmp_path / "grpo.yaml"))).settings()
 
 
-def test_trls_keys_mean_what_they_mean_there_and_the_rest_are_listed(tmp_path, caplog):
+def test_trl_keys_map_to_equivalent_settings_and_ignored_ones_are_listed(tmp_path, caplog):
     text = """num_generations: 4
 max_completion_length: 99
 learning_rate: 5e-6
@@ -154,6 +162,6 @@ train.max_staleness: 0
     ],
     ids=range(9),
 )
-def test_a_file_that_cannot_be_followed_is_refused_with_its_cause(tmp_path, text, message):
+def test_an_invalid_or_unsupported_trl_config_is_refused_with_its_cause(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
         from_trl(tmp_path, text)

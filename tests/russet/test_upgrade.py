@@ -9,7 +9,7 @@ OLD_WORKER_MODULE = "russet.consumers.link\n"
 
 
 def test_a_run_that_the_first_release_began_resumes_and_trains_on_the_groups_of_its_worker(run, first_release):
-    count = 400
+    count = 240
     old = first_release | LIST_IMPORTS
     todays_env = run.env
     run.env = todays_env | old

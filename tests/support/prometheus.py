@@ -17,7 +17,10 @@ from tests.support.runs import until
 
 
 def program(name):
-    """From PATH, else unpacked from Debian's package without root. conda-forge's build has no promtool."""
+    """Return the path of `prometheus` or `promtool`, installing it into the user's cache if it is not on PATH.
+
+    Debian's package is unpacked without root. conda-forge's build is the last resort, since it has no promtool.
+    """
     if found := shutil.which(name):
         return found
     if not shutil.which("apt-get"):
@@ -40,6 +43,7 @@ def program(name):
 
 
 def promtool(*arguments, **options):
+    """Run promtool, assert that it succeeds, and return all that it printed."""
     result = subprocess.run([program("promtool"), *arguments], capture_output=True, text=True, check=False, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout + result.stderr
@@ -47,7 +51,7 @@ def promtool(*arguments, **options):
 
 @contextmanager
 def scraping(folder, urls):
-    """Yields a function that runs a query."""
+    """Run a Prometheus that scrapes `urls` every second. Once it has three samples of each, yield a query function."""
     targets = [{"targets": [urlsplit(url).netloc for url in urls]}]
     config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [{"job_name": "j", "static_configs": targets}]}
     (folder / "prometheus.yml").write_text(json.dumps(config))

@@ -22,6 +22,8 @@ RELEASED = ROOT / "tests" / "released"
 
 
 def interface():
+    """Return a sorted line for each public name: Python exports, commands, flags, recipe keys, metrics, JSON fields."""
+
     def commands(path, command):
         yield from (f"{path} {flag}" for each in command.params for flag in each.opts if flag.startswith("-"))
         for name, inner in getattr(command, "commands", {}).items():
@@ -38,6 +40,8 @@ def interface():
 
 
 def store_run(path):
+    """Train a tiny model for three steps, and archive the run and one export at `path`, free of local paths."""
+
     def anonymous(entry):
         return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
@@ -57,6 +61,7 @@ def store_run(path):
 
 
 if __name__ == "__main__":
-    (folder := RELEASED / russet.__version__).mkdir(parents=True, exist_ok=True)
+    folder = RELEASED / russet.__version__
+    folder.mkdir(parents=True, exist_ok=True)
     (folder / "interface.json").write_bytes(orjson.dumps(interface(), option=orjson.OPT_INDENT_2))
     store_run(folder / "run.tar.xz")

@@ -152,6 +152,19 @@ class Run:
 
         return until(reached)
 
+    def feed_until(self, condition):
+        """Like `wait_for`, but enqueue more prompts whenever none are waiting.
+
+        A run that is fed this way idles between waits. One with an endless backlog would keep the cores busy.
+        """
+        while True:
+            summary = self.wait_for(lambda summary: condition(summary) or not summary.prompts.waiting)
+            if condition(summary):
+                return summary
+            assert summary.prompts.enqueued < 10_000, "the condition never came true"
+            self.command("enqueue", self.prompts(40, "fed.jsonl", seed=summary.prompts.enqueued))
+            self.wait_for(lambda now, before=summary: now.prompts.enqueued > before.prompts.enqueued)
+
     def wait_for_line(self, process, text):
         """Wait until a process has printed `text`. Fail if it exits."""
         until(lambda: text in self.output(process) or process.poll() is not None)

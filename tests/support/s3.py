@@ -1,4 +1,4 @@
-"""A real S3 server, and a front for it that is as strict as R2."""
+"""A real S3 server, a proxy for it that is as strict as R2, and a loopback server for any HTTP handler."""
 
 import http.client
 import secrets
@@ -17,19 +17,21 @@ from russet.host.redis_server import free_port
 from tests.support.runs import until
 
 BUCKET = "russet"
+CHECKSUM_HEADERS = ("x-amz-trailer", "x-amz-checksum", "x-amz-sdk-check")
 
 
 @contextmanager
 def seaweed(folder):
-    """Yields the AWS_* variables that reach it."""
-    key, secret = secrets.token_hex(8), secrets.token_hex(16)
+    """Run SeaweedFS on loopback, create `BUCKET`, and yield the AWS_* variables that reach it."""
+    key = secrets.token_hex(8)
+    secret = secrets.token_hex(16)
     identity = {"name": "test", "credentials": [{"accessKey": key, "secretKey": secret}], "actions": ["Admin"]}
     (folder / "s3.json").write_bytes(orjson.dumps({"identities": [identity]}))
     names = [f"{part}.port{grpc}" for part in ("master", "volume", "filer", "s3") for grpc in ("", ".grpc")]
-    ports = set()
-    while len(ports) < len(names):
-        ports.add(free_port())
-    ports = dict(zip(names, ports, strict=True))
+    distinct = set()
+    while len(distinct) < len(names):
+        distinct.add(free_port())
+    ports = dict(zip(names, distinct, strict=True))
     command = [
         *(install("seaweedfs", "", "weed"), "server", "-s3", f"-dir={folder}", f"-s3.config={folder / 's3.json'}"),
         *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1", "-master.telemetry=false"),
@@ -61,7 +63,7 @@ def seaweed(folder):
 
 @contextmanager
 def serving(handler):
-    """Yields the URL of an HTTP server on loopback."""
+    """Serve a `BaseHTTPRequestHandler` class on loopback from background threads, and yield the server's URL."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
     handler.log_message = lambda *_: None
     threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
@@ -73,18 +75,22 @@ def serving(handler):
 
 
 def strict_front(endpoint, events):
-    """A handler that demands equal parts, rejects checksums and answers its first two writes with 429."""
+    """Return a handler class that proxies to the S3 server at `endpoint`, under R2's stricter rules.
+
+    It rejects checksum headers and multipart uploads with unequal parts, and answers its first two writes with 429.
+    Each refusal and each completed multipart upload appends its name to `events`.
+    """
     parts = {}
 
     class Front(BaseHTTPRequestHandler):
+        """Refuses a request as R2 would, or else forwards it."""
+
         protocol_version = "HTTP/1.1"
 
-        def relay(self):
+        def forward(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             query = parse_qs(urlsplit(self.path).query)
-            if any(
-                name.lower().startswith(("x-amz-trailer", "x-amz-checksum", "x-amz-sdk-check")) for name in self.headers
-            ):
+            if any(name.lower().startswith(CHECKSUM_HEADERS) for name in self.headers):
                 return self.answer(501, "checksum")
             if self.command == "PUT" and events.count("throttled") < 2:
                 return self.answer(429, "throttled")
@@ -111,6 +117,6 @@ def strict_front(endpoint, events):
             self.end_headers()
             self.wfile.write(body)
 
-        do_GET = do_PUT = do_POST = do_DELETE = relay
+        do_GET = do_PUT = do_POST = do_DELETE = forward
 
     return Front
