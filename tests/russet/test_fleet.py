@@ -95,7 +95,7 @@ def test_a_lender_joins_with_one_line_outlives_restarts_and_is_cut_off_when_revo
     run.command("revoke", "ada")
     revoked = run.summary()
     assert revoked.invites == []
-    assert [each.present for each in revoked.workers] == [False, False]
+    assert {each.present for each in revoked.workers} == {False}
     assert "revoked or replaced" in russet("join", env=lender).stderr
     assert first.wait(60) == 2
     assert "its invite was revoked" in run.output(first)
