@@ -1,10 +1,14 @@
-"""The one port that `--listen` opens: TLS, then either the run's Redis or a signed read of its folder store.
+"""The one port that `--listen` opens. It ends TLS, then either relays to the run's Redis or serves a signed download.
 
 It is a process of its own, so that strangers' traffic takes no time from the trainer.
+
+It reads its one form of HTTP request itself. Over TLS, aiohttp's FileResponse took ten times the CPU (2.2 s against
+0.2 s for 200 MB), and every invited worker downloads whole models from here.
 """
 
 import asyncio
 import hmac
+import os
 import re
 import ssl
 import sys
@@ -15,58 +19,74 @@ from urllib.parse import quote, unquote
 
 from pydantic import BaseModel
 
-LIFETIME = 24 * 3600
-GREETING_TIMEOUT = 20
-BLOCK = 1 << 18
+SIGNATURE_LIFETIME = 24 * 3600
+HANDSHAKE_TIMEOUT = 20
+"""Seconds that a client has for the TLS handshake, and again to begin its first command or send its request."""
+BLOCK_BYTES = 1 << 18
 _REQUEST = re.compile(rb"/store/([^?\s]+)\?until=(\d{1,12})&signature=(\w+) HTTP/1\.[01]\r\n")
 _RANGE = re.compile(rb"\r\nrange: bytes=(\d{1,18})-\r\n", re.IGNORECASE)
 
 
 class ProxyConfig(BaseModel):
+    """The proxy's settings. They come as JSON on standard input, which keeps the secret out of the command line."""
+
     host: str
     port: int
     identity: Path
-    """The certificate and its key."""
+    """A PEM file with the certificate and its private key."""
     redis_port: int
     store: Path | None
+    """The folder store to serve, if the run has one."""
     secret: str
+    """The key with which download paths are signed."""
 
 
 def _signature(secret: str, key: str, until: int) -> str:
+    """Return the HMAC that allows the store's object `key` to be read until the Unix time `until`."""
     return hmac.new(secret.encode(), f"{until} {key}".encode(), "sha256").hexdigest()[:32]
 
 
 def signed_path(secret: str, key: str) -> str:
-    until = int(time.time()) + LIFETIME
+    """Return the URL path, with a signed query, at which the proxy serves the store's object `key` for a day."""
+    until = int(time.time()) + SIGNATURE_LIFETIME
     return f"/store/{quote(key)}?until={until}&signature={_signature(secret, key, until)}"
 
 
-async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+async def _relay(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+    """Copy bytes from `source` to `sink` until either fails or ends, then close `sink`."""
     with suppress(OSError):
-        while data := await source.read(BLOCK):
+        while data := await source.read(BLOCK_BYTES):
             sink.write(data)
             await sink.drain()
     sink.close()
 
 
 async def _serve_object(config: ProxyConfig, request: bytes, writer: asyncio.StreamWriter) -> None:
-    def begin(status: str, length: int = 0) -> None:
+    """Answer a GET for one of the store's objects, from the offset in any Range header, if its signature is valid.
+
+    `request` is the request line and headers, without the opening "GET ".
+    """
+
+    def send_headers(status: str, length: int = 0) -> None:
         writer.write(f"HTTP/1.1 {status}\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n".encode())
 
-    if not (asked := _REQUEST.match(request)) or not config.store:
-        return begin("403 Forbidden")
-    key, until = unquote(asked[1].decode(errors="replace")), int(asked[2])
-    if until < time.time() or not hmac.compare_digest(asked[3], _signature(config.secret, key, until).encode()):
-        return begin("403 Forbidden")
+    request_line = _REQUEST.match(request)
+    if not request_line or not config.store:
+        return send_headers("403 Forbidden")
+    key = unquote(request_line[1].decode(errors="replace"))
+    until = int(request_line[2])
+    if until < time.time() or not hmac.compare_digest(request_line[3], _signature(config.secret, key, until).encode()):
+        return send_headers("403 Forbidden")
     try:
         file = (config.store / key).open("rb")
     except FileNotFoundError:
-        return begin("404 Not Found")
+        return send_headers("404 Not Found")
     with file:
-        size, wanted = file.seek(0, 2), _RANGE.search(request)
-        start = file.seek(min(size, int(wanted[1])) if wanted else 0)
-        begin("206 Partial Content" if wanted else "200 OK", size - start)
-        while block := file.read(BLOCK):
+        size = file.seek(0, os.SEEK_END)
+        byte_range = _RANGE.search(request)
+        start = file.seek(min(size, int(byte_range[1])) if byte_range else 0)
+        send_headers("206 Partial Content" if byte_range else "200 OK", size - start)
+        while block := file.read(BLOCK_BYTES):
             writer.write(block)
             await writer.drain()
             await asyncio.sleep(0)  # A fast download must not hold up heartbeats.
@@ -74,23 +94,25 @@ async def _serve_object(config: ProxyConfig, request: bytes, writer: asyncio.Str
 
 
 async def _serve(config: ProxyConfig) -> None:
-    async def welcome(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """Accept TLS connections for ever. One that begins with "GET " is a download, and any other goes to Redis."""
+
+    async def route(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(OSError, EOFError, asyncio.LimitOverrunError):
-            async with asyncio.timeout(GREETING_TIMEOUT):
-                opening = await reader.readexactly(4)
-                request = await reader.readuntil(b"\r\n\r\n") if opening == b"GET " else None
+            async with asyncio.timeout(HANDSHAKE_TIMEOUT):
+                first_bytes = await reader.readexactly(4)
+                request = await reader.readuntil(b"\r\n\r\n") if first_bytes == b"GET " else None
             if request:
                 await _serve_object(config, request, writer)
             else:
-                answers, redis = await asyncio.open_connection("127.0.0.1", config.redis_port)
-                redis.write(opening)
-                await asyncio.gather(_copy(reader, redis), _copy(answers, writer))
+                redis_reader, redis_writer = await asyncio.open_connection("127.0.0.1", config.redis_port)
+                redis_writer.write(first_bytes)
+                await asyncio.gather(_relay(reader, redis_writer), _relay(redis_reader, writer))
         writer.close()
 
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     context.load_cert_chain(config.identity)
     server = await asyncio.start_server(
-        welcome, config.host, config.port, ssl=context, ssl_handshake_timeout=GREETING_TIMEOUT, backlog=1024
+        route, config.host, config.port, ssl=context, ssl_handshake_timeout=HANDSHAKE_TIMEOUT, backlog=1024
     )
     await server.serve_forever()
 
