@@ -1,4 +1,4 @@
-"""Where a worker gets the run's objects, and the cache that keeps its anchors."""
+"""Downloading objects from the run's store, and the cache that keeps anchors between runs."""
 
 import logging
 import os
@@ -19,64 +19,79 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TLSProxy:
-    """The run's own listener, as this worker reaches it."""
+    """The run's TLS proxy, as an invited worker reaches it."""
 
     address: str
     certificate: str
+    """The path of the certificate to trust."""
 
 
 class Fetcher:
-    """Anchors are named by digest and checked at each use, so runs and workers can share the cache."""
+    """Downloads the objects that a head lists, and keeps anchors in a cache folder of at most `limit` bytes.
 
-    def __init__(self, cache: Path, limit: float, gate: TLSProxy | None = None) -> None:
-        self._cache, self._limit, self._gate = cache, limit, gate
+    Cached anchors are named by digest and locked while in use, so threads, workers and runs can all share the folder.
+    """
+
+    def __init__(self, cache: Path, limit: float, proxy: TLSProxy | None = None) -> None:
+        self._cache = cache
+        self._limit = limit
+        self._proxy = proxy
 
     def fetch(self, head: Head, key: str, path: Path, resume: bool = False) -> None:
-        if self._gate and key in head.paths:
-            download(f"https://{self._gate.address}{head.paths[key]}", path, resume, self._gate.certificate)
+        """Download an object to `path`, through the run's proxy if that serves it. `resume` appends to a part."""
+        if self._proxy and key in head.paths:
+            download(f"https://{self._proxy.address}{head.paths[key]}", path, resume, self._proxy.certificate)
         else:
             download(head.urls[key], path, resume)
 
-    def has(self, link: StoredObject) -> bool:
-        return link.kind == "anchor" and self._path(link).exists()
+    def is_cached(self, stored: StoredObject) -> bool:
+        """Return whether this object is an anchor that is already in the cache."""
+        return stored.kind == "anchor" and self._cache_path(stored).exists()
 
     @contextmanager
-    def anchor(self, head: Head, link: StoredObject) -> Iterator[Path]:
-        """The anchor's file. A Mismatch in the block evicts it; an interrupted download carries on next time."""
-        path = self._path(link)
-        partial = path.with_suffix(".part")
+    def anchor_file(self, head: Head, anchor: StoredObject) -> Iterator[Path]:
+        """Yield the path of an anchor's cached file, downloading it first if need be.
+
+        An interrupted download resumes on the next call. If the block raises Mismatch, the file is deleted.
+        """
+        path = self._cache_path(anchor)
         self._cache.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
-                had = partial.stat().st_size if partial.exists() else 0
-                self._evict(self._limit - link.bytes, spare=path.stem)
-                if had < link.bytes:
-                    log.info("Downloading version %d (%.0f MB).", link.version, (link.bytes - had) / 1e6)
-                    self.fetch(head, link.key, partial, resume=True)
-                partial.replace(path)
+                self._download_anchor(head, anchor, path)
             os.utime(path)
             try:
                 yield path
             except Mismatch:
                 path.unlink()
                 raise
-            # What is mapped stays readable. A folder store on this machine needs no second copy.
-            local = not self._gate and head.urls[link.key].startswith("file:")
-            if local or link.bytes > self._limit:
+            # A folder store on this machine needs no second copy. The caller's memory map outlives the unlink.
+            store_is_local = not self._proxy and head.urls[anchor.key].startswith("file:")
+            if store_is_local or anchor.bytes > self._limit:
                 path.unlink()
 
-    def _path(self, link: StoredObject) -> Path:
-        return self._cache / f"{link.digest}.anchor"
+    def _cache_path(self, anchor: StoredObject) -> Path:
+        return self._cache / f"{anchor.digest}.anchor"
 
-    def _evict(self, room: float, spare: str) -> None:
-        """Delete the least recently used, except any in use, until the rest take at most `room` bytes."""
+    def _download_anchor(self, head: Head, anchor: StoredObject, path: Path) -> None:
+        """Make room in the cache, download whatever part of the anchor is missing, and move it to `path`."""
+        partial = path.with_suffix(".part")
+        downloaded = partial.stat().st_size if partial.exists() else 0
+        self._evict(self._limit - anchor.bytes, keep_digest=path.stem)
+        if downloaded < anchor.bytes:
+            log.info("Downloading version %d (%.0f MB).", anchor.version, (anchor.bytes - downloaded) / 1e6)
+            self.fetch(head, anchor.key, partial, resume=True)
+        partial.replace(path)
+
+    def _evict(self, room: float, keep_digest: str) -> None:
+        """Delete the least recently used files, except any in use, until the rest take at most `room` bytes."""
         files = []
         for path in self._cache.iterdir():
             try:
                 status = path.stat()
             except FileNotFoundError:
                 continue
-            if path.suffix in (".anchor", ".part") and path.stem != spare:
+            if path.suffix in (".anchor", ".part") and path.stem != keep_digest:
                 files.append((status.st_mtime_ns, status.st_size, path))
         total = sum(size for _, size, _ in files)
         for _, size, path in sorted(files):

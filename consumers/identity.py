@@ -1,4 +1,4 @@
-"""Who a worker is: the same id when it restarts, and never the id of another live worker."""
+"""A worker's id, which stays the same when it restarts and is never that of another live worker."""
 
 import itertools
 import os
@@ -21,17 +21,25 @@ from russet.files.cache import cache_folder
 
 @dataclass(frozen=True)
 class Identity:
+    """How a worker is known to its run, and where it keeps temporary files."""
+
     id: str
+    """Names its Redis streams. An invited worker's starts with the invite's name and a dot."""
     name: str
+    """Free text, for people to read."""
     host: str
     scratch: Path
-    """A folder of its own, empty at the start."""
+    """A folder for this worker alone, which starts empty and is deleted when it exits."""
 
 
 @contextmanager
 def claim_identity(name: str | None, invite: str | None = None) -> Iterator[Identity]:
-    """Workers of one name on one machine take numbered places; a lock holds each for as long as its process lives."""
-    host, folder = socket.gethostname(), cache_folder() / "workers"
+    """Reserve a worker id and a scratch folder for the length of the block. `name` defaults to the host name.
+
+    The id is a hash of the machine, the name, and the lowest number whose file lock no other live worker holds.
+    """
+    host = socket.gethostname()
+    folder = cache_folder() / "workers"
     name = (name or host).encode(errors="replace").decode()[:200]
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -40,8 +48,8 @@ def claim_identity(name: str | None, invite: str | None = None) -> Iterator[Iden
         raise UserError(f"Cannot write {folder}: {brief(error)}. Set RUSSET_CACHE to another folder.") from error
     label = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:40] or "worker"
     label = f"{invite}.{label}" if invite else label
-    for place in itertools.count():
-        worker = f"{label}-{xxhash.xxh3_64_hexdigest(repr((machine, host, name, place)).encode())[:10]}"
+    for number in itertools.count():
+        worker = f"{label}-{xxhash.xxh3_64_hexdigest(repr((machine, host, name, number)).encode())[:10]}"
         lock = FileLock(folder / f"{worker}.lock", blocking=False)
         try:
             lock.acquire()
@@ -59,7 +67,7 @@ def claim_identity(name: str | None, invite: str | None = None) -> Iterator[Iden
 
 
 def _machine_token(folder: Path) -> str:
-    """Tells apart machines that share a host name."""
+    """Return a random token, made once and kept in `folder`, that tells apart machines with the same host name."""
     path = folder / "machine"
     with FileLock(os.fspath(path) + ".lock"):
         if not path.exists():

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 
 import orjson
 
@@ -12,8 +13,9 @@ from russet.consumers.actor import Actor, ActorContext, NotReady
 from russet.consumers.text.engines.choice import engine_name, load_engine, machine_for
 from russet.consumers.text.engines.protocol import Engine
 from russet.consumers.text.environment import environment_for
-from russet.consumers.text.episodes import Episodes, make_record
+from russet.consumers.text.episodes import play_group
 from russet.consumers.text.memory import Machine, groups_that_fit, weight_bytes
+from russet.consumers.text.records import make_record
 from russet.consumers.text.rollouts import Rollouts
 from russet.consumers.text.self_check import check_engine
 from russet.environments.chat import Tokenizer
@@ -92,16 +94,9 @@ class TextActor(Actor):
         self._engine = load_engine(
             self._engine_name, self._context.model_folder, spec.vocabulary, weight_format, memory=self._machine.memory
         )
-        self._rollouts = Rollouts(
-            self._engine,
-            self._token_env.ends_turn,
-            spec.temperature,
-            groups * spec.group_size,
-            self._token_env.multi_turn,
-        )
-        self._episodes = self._resources.enter_context(
-            closing(Episodes(self._rollouts, self._token_env, self._context.wake))
-        )
+        play = partial(play_group, self._token_env)
+        self._rollouts = Rollouts(self._engine, play, spec.temperature, groups * spec.group_size, self._context.wake)
+        self._resources.enter_context(closing(self._rollouts))
         return self._engine
 
     def self_check(self, reference: Reference) -> bool:
@@ -123,7 +118,7 @@ class TextActor(Actor):
         return self._rollouts.started()
 
     def advance(self, version: int) -> list[tuple[Record, bytes]]:
-        return [make_record(rollout, self._digest) for rollout in self._episodes.advance(version)]
+        return [make_record(rollout, self._digest) for rollout in self._rollouts.advance(version)]
 
     def device_memory(self) -> int:
         return self._engine.device_memory()

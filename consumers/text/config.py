@@ -1,9 +1,13 @@
+"""The recipe's `[rollout]` section."""
+
 from pydantic import Field
 
 from russet.sections import Section
 
 
 class RolloutSection(Section):
+    """How workers sample each prompt."""
+
     group_size: int = Field(8, ge=2, le=1024)
     """Samples for each prompt. Learning compares them with one another, so it takes at least two."""
     max_new_tokens: int = Field(512, ge=1, le=1 << 20)

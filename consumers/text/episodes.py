@@ -1,79 +1,107 @@
-"""Rollouts to graded samples. The environment is called on other threads, so decoding never waits for it."""
+"""The kinds of episode. Each is a coroutine that samples turns from a `Sampler` and has the environment answer them."""
 
-import logging
-from collections import deque
-from collections.abc import Callable
-from multiprocessing.pool import ThreadPool
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import TypeVar
 
-import numpy as np
-
-from russet.consumers.text.rollouts import Rollout, Rollouts, Row
-from russet.environments.protocol import BadReward, Unavailable
+from russet.consumers.text.episode_thread import EpisodeThread
+from russet.consumers.text.sampler import Sampler
+from russet.consumers.text.scheduler import StopRule, Turn
 from russet.environments.token_env import Result, TokenEnv, Transcript
-from russet.errors import UserError, brief
-from russet.queues.text import Sample, TextRecord, pack_samples, prompt_digest
-from russet.queues.verdicts import Verdict
+from russet.queues.text import TextTask
 
-log = logging.getLogger(__name__)
-
-THREADS = 32
+T = TypeVar("T")
 
 
-class Episodes:
-    def __init__(self, rollouts: Rollouts, token_env: TokenEnv, wake: Callable[[], None] = lambda: None) -> None:
-        self._rollouts, self._token_env, self._wake = rollouts, token_env, wake
-        self._pool = ThreadPool(THREADS)  # Unlike an executor's, its threads do not hold up an exit.
-        self._answers: deque[tuple[list[Row], list[Result | list[int]] | Exception]] = deque()
+@dataclass
+class Trajectory:
+    """All the tokens that follow the prompt in one episode, and how the episode ended."""
 
-    def advance(self, version: int) -> list[Rollout]:
-        """One step of decoding, if any row is ready for it. Returns the rollouts that are graded, or have failed."""
-        rollouts = self._rollouts
-        for rows in rollouts.advance(version):
-            self._pool.apply_async(self._ask, [rows])
-        while self._answers:
-            rows, rulings = self._answers.popleft()
-            if isinstance(rulings, Exception):
-                rollouts.fail(rows[0].rollout, rulings)
-                continue
-            for row, ruling in zip(rows, rulings, strict=True):
-                rollouts.answer(row, ruling)
-        return rollouts.take_finished()
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    mask: list[bool] = field(default_factory=list)
+    """True for the model's tokens, and false for the environment's."""
+    result: Result | None = None
+    """None until the episode is graded."""
 
-    def close(self) -> None:
-        self._pool.terminate()
+    def add_turn(self, turn: Turn) -> None:
+        """Append tokens that the model sampled."""
+        self.tokens += turn.tokens
+        self.logprobs += turn.logprobs
+        self.mask += [True] * len(turn.tokens)
 
-    def _ask(self, rows: list[Row]) -> None:
-        task = rows[0].rollout.task
-        try:
-            transcripts = [Transcript(row.tokens, row.mask) for row in rows]
-            self._answers.append((rows, self._token_env.step(task.prompt, transcripts, task.max_new_tokens)))
-        except Exception as error:
-            if not isinstance(error, UserError | BadReward):
-                log.exception("The environment failed")
-            self._answers.append((rows, error))
-        self._wake()
+    def add_reply(self, tokens: list[int]) -> None:
+        """Append tokens from the environment, which have no loss and a log-probability of 0."""
+        self.tokens += tokens
+        self.logprobs += [0.0] * len(tokens)
+        self.mask += [False] * len(tokens)
 
 
-def make_record(rollout: Rollout, spec: str) -> tuple[TextRecord, bytes]:
-    def record(**outcome: object) -> TextRecord:
-        task, versions = rollout.task, {"first_version": rollout.first_version, "last_version": rollout.last_version}
-        return TextRecord.model_validate(
-            {"lease": task.lease, "spec": spec, "prompt": prompt_digest(task.tokens), **versions, **outcome}
-        )
-
-    match error := rollout.error:
-        case None:
-            headers, arrays = pack_samples([_sample(row) for row in rollout.rows])
-            return record(samples=headers), arrays
-        case MemoryError():
-            return record(failure=Verdict.TOO_LONG, detail="the group does not fit in this worker's memory"), b""
-        case BadReward():
-            return record(failure=Verdict.BAD_REWARD, detail=brief(error)), b""
-    detail = brief(error) if isinstance(error, UserError) else f"{type(error).__name__}: {brief(error)}"
-    return record(failure=Verdict.ENV_ERROR, detail=detail, outage=isinstance(error, Unavailable)), b""
+PlayGroup = Callable[[TextTask, Sequence[Sampler], EpisodeThread], Awaitable[list[Trajectory]]]
+"""Plays one episode of a task on each sampler, and returns them graded. An exception fails the whole group."""
 
 
-def _sample(row: Row) -> Sample:
-    assert row.result
-    arrays = np.array(row.tokens, np.int32), np.array(row.logprobs, np.float32), np.array(row.mask, np.bool_)
-    return Sample(*arrays, row.result.grade.reward, row.result.grade.outcome, row.result.stop)
+async def play_group(
+    env: TokenEnv, task: TextTask, samplers: Sequence[Sampler], thread: EpisodeThread
+) -> list[Trajectory]:
+    """Play a task's episodes in the way that the environment calls for. With `env` bound, this is a `PlayGroup`."""
+    if env.multi_turn:
+        return await _gather([play_multi_turn(env, task, sampler, thread) for sampler in samplers])
+    return await play_one_turn(env, task, samplers, thread)
+
+
+async def play_one_turn(
+    env: TokenEnv, task: TextTask, samplers: Sequence[Sampler], thread: EpisodeThread
+) -> list[Trajectory]:
+    """Sample one completion on each sampler, then grade them all in one call to the environment."""
+    turns = await _gather([sampler.sample(task.tokens, _stop_rule(env), task.max_new_tokens) for sampler in samplers])
+    trajectories = [Trajectory() for _ in turns]
+    for trajectory, turn in zip(trajectories, turns, strict=True):
+        trajectory.add_turn(turn)
+    results = await _step(env, task, trajectories, thread)
+    for trajectory, result in zip(trajectories, results, strict=True):
+        assert isinstance(result, Result)
+        trajectory.result = result
+    return trajectories
+
+
+async def play_multi_turn(env: TokenEnv, task: TextTask, sampler: Sampler, thread: EpisodeThread) -> Trajectory:
+    """Play one episode in which the model's turns alternate with the environment's replies, until that grades it."""
+    trajectory = Trajectory()
+    with closing(sampler):
+        while True:
+            context = task.tokens + trajectory.tokens
+            limit = task.max_new_tokens - len(trajectory.tokens)
+            trajectory.add_turn(await sampler.sample(context, _stop_rule(env), limit, keep_cache=True))
+            (answer,) = await _step(env, task, [trajectory], thread)
+            if isinstance(answer, Result):
+                trajectory.result = answer
+                return trajectory
+            trajectory.add_reply(answer)
+
+
+def _stop_rule(env: TokenEnv) -> StopRule:
+    """Return the rule by which the environment ends a turn: a stop token, or a tool call's closing tag."""
+    return lambda tokens: env.ends_turn(tokens, 0)
+
+
+async def _step(
+    env: TokenEnv, task: TextTask, trajectories: list[Trajectory], thread: EpisodeThread
+) -> list[Result | list[int]]:
+    """Ask the environment, on a pool thread, for each trajectory's grade or else the tokens of its reply."""
+    transcripts = [Transcript(each.tokens, each.mask) for each in trajectories]
+    return await thread.run_blocking(lambda: env.step(task.prompt, transcripts, task.max_new_tokens))
+
+
+async def _gather(coroutines: list[Coroutine[None, None, T]]) -> list[T]:
+    """Run coroutines at once and return their results in order. The first failure cancels the rest, and is raised."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+    except ExceptionGroup as failures:
+        error = failures.exceptions[0]
+    else:
+        return [task.result() for task in tasks]
+    raise error

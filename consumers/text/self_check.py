@@ -1,4 +1,4 @@
-"""Proof that an engine computes what a reference does, before it is trusted with work."""
+"""Checking that an engine computes the same log-probabilities as a reference, before it is trusted with work."""
 
 from collections.abc import Sequence
 
@@ -9,20 +9,28 @@ from russet.errors import UserError
 from russet.queues.messages import Reference
 
 TOLERANCE = 0.25
-"""Mean nats. Rounding to bfloat16 gives a few hundredths."""
-_MISSING = 2.0
+"""The largest mean gap allowed, in nats. Rounding to bfloat16 gives a few hundredths."""
+_UNLISTED_GAP = 2.0
+"""The gap that is counted when the engine's likeliest token is not among the reference's top tokens."""
 
 
 def check_engine(engine: Engine, probe: Sequence[int], reference: Reference) -> float:
-    """Decode along the end of `probe`, and compare each likeliest token's log-probability. Returns the distance."""
-    greedy, start = SamplingParams(np.zeros(1, np.float32), np.zeros(1, np.float32)), len(probe) - len(reference) + 1
-    draws = [engine.admit([probe[:start]], [1], greedy), *(engine.step([token], greedy) for token in probe[start:])]
+    """Return the engine's mean distance from the reference in nats, or raise UserError if it is over the tolerance.
+
+    At each of the last positions of `probe`, this compares the log-probability of the engine's likeliest token with
+    the reference's for that token. The engine must have no rows.
+    """
+    greedy = SamplingParams(np.zeros(1, np.float32), np.zeros(1, np.float32))
+    prefill_length = len(probe) - len(reference) + 1
+    outputs = [engine.admit([probe[:prefill_length]], [1], greedy)]
+    outputs += [engine.step([token], greedy) for token in probe[prefill_length:]]
     engine.keep([])
-    gaps = [
-        abs(top[draw.tokens[0]] - draw.logprobs[0]) if draw.tokens[0] in top else _MISSING
-        for draw, top in zip(draws, reference, strict=True)
-    ]
-    if not (distance := float(np.mean(gaps))) <= TOLERANCE:
+    gaps = []
+    for output, expected in zip(outputs, reference, strict=True):
+        token, logprob = output.tokens[0], output.logprobs[0]
+        gaps.append(abs(expected[token] - logprob) if token in expected else _UNLISTED_GAP)
+    distance = float(np.mean(gaps))
+    if np.isnan(distance) or distance > TOLERANCE:
         raise UserError(
             f"This engine's log-probabilities are {distance:.2f} nats from the reference, and {TOLERANCE} is allowed. "
             "Upgrade russet with its extra, or try the other engine (RUSSET_ENGINE)."

@@ -1,14 +1,15 @@
-"""A model on this machine's engine, playing an environment with no run."""
+"""Playing an environment with a model on this machine's engine, with no run. Evaluation and the doctor use this."""
 
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from russet.consumers.text.engines.choice import engine_name, load_engine, machine_for
 from russet.consumers.text.engines.reference import weights_in
-from russet.consumers.text.episodes import Episodes
+from russet.consumers.text.episodes import play_group
 from russet.consumers.text.rollouts import Rollout, Rollouts
 from russet.environments.chat import Tokenizer
 from russet.environments.protocol import Environment, Prompt
@@ -18,28 +19,39 @@ from russet.queues.text import TextTask
 from russet.weights.planes import Bits, WeightFormat
 from russet.weights.updates import Patch
 
-ROWS_IN_A_GROUP = 8
+TYPICAL_GROUP_SIZE = 8
+"""Turns the number of groups that suits a machine into a default number of rows."""
 
 
 @dataclass(frozen=True)
 class Model:
+    """A model that is ready to be loaded into an engine."""
+
     description: Path
+    """The folder that has its config and tokenizer."""
     tensors: Iterable[tuple[str, Bits]]
     form: WeightFormat = field(default_factory=WeightFormat)
 
 
 def model_in(source: Path, scratch: Path) -> Model:
-    write_description(source, description := scratch / "description")
+    """Open the Hugging Face model in the folder `source`. Its config and tokenizer are copied under `scratch`."""
+    description = scratch / "description"
+    write_description(source, description)
     return Model(description, weights_in(engine_name(), source, description))
 
 
 class Standalone:
+    """One model, loaded into this machine's engine, that plays an environment as a worker would. For one thread."""
+
     def __init__(self, weights: Model, environment: Environment, max_new_tokens: int, tags: bool) -> None:
-        self.name, self.description, self._max_new_tokens = engine_name(), weights.description, max_new_tokens
+        """Load the model. `tags` offers tools as plain tags, even if the model has a format of its own."""
+        self.name = engine_name()
+        self.description = weights.description
         self.tokenizer = Tokenizer(self.description)
+        self._max_new_tokens = max_new_tokens
         model = read_limits(self.description, self.tokenizer.size, self.tokenizer.eos_id)
-        bounds = TokenLimits(model.vocabulary, model.context, model.stop_ids)
-        self.token_env = TokenEnv(environment, self.tokenizer, bounds, tags)
+        limits = TokenLimits(model.vocabulary, model.context, model.stop_ids)
+        self.token_env = TokenEnv(environment, self.tokenizer, limits, tags)
         self.engine = load_engine(self.name, self.description, model.vocabulary, weights.form)
         unwritten = set(self.engine.shapes)
         for tensor, bits in weights.tensors:
@@ -48,19 +60,24 @@ class Standalone:
         assert not unwritten
 
     def task(self, number: int, prompt: Prompt, samples: int, seed: int) -> TextTask:
+        """Tokenise a prompt into a task whose lease is `number`. Raises BadPrompt if the model cannot take it."""
         tokens = self.token_env.prompt_tokens(prompt)
         limit = min(self._max_new_tokens, self.token_env.bounds.context - len(tokens))
         return TextTask(lease=number, tokens=tokens, prompt=prompt, samples=samples, max_new_tokens=limit, seed=seed)
 
     def play(self, tasks: Sequence[TextTask], temperature: float, rows: int | None = None) -> Iterator[Rollout]:
-        """Each task's rollout, as it finishes. A temperature of 0 is greedy."""
-        rows, answered = rows or machine_for(self.name).most_groups * ROWS_IN_A_GROUP, threading.Event()
-        rollouts = Rollouts(self.engine, self.token_env.ends_turn, temperature, rows, self.token_env.multi_turn)
-        rollouts.add(tasks)
-        with closing(Episodes(rollouts, self.token_env, answered.set)) as episodes:
+        """Sample and grade the tasks, `rows` samples at a time, and yield each rollout as it finishes.
+
+        A temperature of 0 is greedy.
+        """
+        capacity = rows or machine_for(self.name).most_groups * TYPICAL_GROUP_SIZE
+        woken = threading.Event()
+        play = partial(play_group, self.token_env)
+        with closing(Rollouts(self.engine, play, temperature, capacity, woken.set)) as rollouts:
+            rollouts.add(tasks)
             while rollouts.busy:
-                answered.clear()
-                yield from episodes.advance(0)
+                woken.clear()
+                yield from rollouts.advance(0)
                 if rollouts.busy and rollouts.blocked:
-                    answered.wait(0.2)
+                    woken.wait(0.2)
         self.engine.keep([])

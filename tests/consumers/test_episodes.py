@@ -1,13 +1,14 @@
-"""Several turns, on both engines."""
+"""Episodes of several turns with a search tool, on both engines."""
 
 import threading
-from contextlib import closing
+from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import pytest
 
-from russet.consumers.text.episodes import Episodes, make_record
-from russet.consumers.text.rollouts import Rollouts
+from russet.consumers.text.episodes import play_group
+from russet.consumers.text.records import make_record
 from russet.environments.builtin.search import Search
 from russet.environments.chat import Tokenizer
 from russet.environments.config import EnvSection
@@ -19,6 +20,7 @@ from russet.trainer.config import TrainSection
 from russet.trainer.text.audit import Auditor
 from russet.trainer.text.policy import Policy
 from tests.support.messages import SPEC, group
+from tests.support.rollouts import DrivenRollouts
 from tests.support.tasks import searching_model, small_index
 from tests.support.tiny import reference_logprobs
 
@@ -27,35 +29,28 @@ ROW = {"prompt": "fox ?", "answer": "fox"}
 
 @pytest.fixture
 def start(load, tmp_path):
+    """Starts some search tasks on a tiny model. Returns the rollouts, the environment and the trainer's network."""
+
     def started(architecture, retriever, tasks):
         folder = searching_model(tmp_path / "model", architecture)
         engine, network = load(folder, vocabulary=20)
         search = Search(EnvSection(name="search", shaping=0.5), retriever)
         token_env = TokenEnv(search, Tokenizer(folder), TokenLimits(20, 2048, {2}))
-        rollouts, opening = (
-            Rollouts(engine, token_env.ends_turn, 1.0, 16, multi_turn=True),
-            token_env.prompt_tokens(ROW),
-        )
+        rollouts = stack.enter_context(DrivenRollouts(engine, partial(play_group, token_env), capacity=16))
+        tokens = token_env.prompt_tokens(ROW)
         rollouts.add(
-            TextTask(lease=n, tokens=opening, prompt=ROW, samples=8, max_new_tokens=90, seed=n) for n in range(tasks)
+            TextTask(lease=n, tokens=tokens, prompt=ROW, samples=8, max_new_tokens=90, seed=n) for n in range(tasks)
         )
         return rollouts, token_env, network
 
-    return started
-
-
-def finish(rollouts, episodes):
-    done = []
-    while rollouts.busy:
-        done += episodes.advance(0)
-    return done
+    with ExitStack() as stack:
+        yield started
 
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])
 def test_tokens_masks_and_log_probabilities_are_exact_across_turns(start, tmp_path, architecture):
     rollouts, token_env, network = start(architecture, small_index(tmp_path / "index"), tasks=8)
-    with closing(Episodes(rollouts, token_env)) as episodes:
-        done = finish(rollouts, episodes)
+    done = rollouts.finish()
     spec = SPEC.model_copy(update={"context": 2048, "max_new_tokens": 90})
     auditor = Auditor(Policy(network, TrainSection(), 1.0, 4), spec, token_env)
     auditor.after_update(0)
@@ -72,25 +67,23 @@ def test_tokens_masks_and_log_probabilities_are_exact_across_turns(start, tmp_pa
 
 def test_the_others_keep_decoding_while_one_sample_waits_for_its_tool(start):
     class SlowOnce:
-        digest, first, released = "", threading.Semaphore(), threading.Event()
+        digest = ""
+        first = threading.Semaphore()
+        released = threading.Event()
 
         def search(self, query, count):
             assert not self.first.acquire(blocking=False) or self.released.wait(100)
             return []
 
-    rollouts, token_env, _ = start("llama", SlowOnce(), tasks=6)
-    with closing(Episodes(rollouts, token_env)) as episodes:
-        done = []
-        while len(done) < 5:
-            done += episodes.advance(0)
-        assert rollouts.busy
-        SlowOnce.released.set()
-        assert [each.error for each in done + finish(rollouts, episodes)] == [None] * 6
+    rollouts, _, _ = start("llama", SlowOnce(), tasks=6)
+    rollouts.advance_until(lambda: len(rollouts.done) == 5)
+    assert rollouts.busy
+    SlowOnce.released.set()
+    assert [rollout.error for rollout in rollouts.finish()] == [None] * 6
 
 
 def test_a_retriever_that_is_down_is_an_outage_and_never_a_reward(start):
     config = EnvSection(name="search", retriever_url=f"http://127.0.0.1:{free_port()}")
-    rollouts, token_env, _ = start("llama", RemoteRetriever(config, None, "0" * 32), tasks=3)
-    with closing(Episodes(rollouts, token_env)) as episodes:
-        failed = [make_record(each, "spec")[0] for each in finish(rollouts, episodes) if each.error]
+    rollouts, _, _ = start("llama", RemoteRetriever(config, None, "0" * 32), tasks=3)
+    failed = [make_record(rollout, "spec")[0] for rollout in rollouts.finish() if rollout.error]
     assert {(record.failure, record.outage, len(record.samples)) for record in failed} == {("env_error", True, 0)}

@@ -1,4 +1,4 @@
-"""A worker class that lies in the way that CHEAT names."""
+"""Importing this makes a text worker lie, in the way that the variable CHEAT names."""
 
 import os
 from dataclasses import replace
@@ -11,10 +11,13 @@ from russet.queues.text import pack_samples, unpack_samples
 from russet.weights.updates import Patch
 
 CHEAT = os.environ["CHEAT"]
-_make_record, _load_engine, _first = actor.make_record, actor.load_engine, []
+_make_record = actor.make_record
+_load_engine = actor.load_engine
+_groups_made = []
 
 
 def make_record(*arguments):
+    """Make the honest record, then falsify its rewards, its log-probabilities or all of its samples."""
     record, arrays = _make_record(*arguments)
     samples = unpack_samples(record, arrays)
     if CHEAT == "rewards":
@@ -23,14 +26,14 @@ def make_record(*arguments):
         samples = [replace(each, logprobs=np.full_like(each.logprobs, -np.log(13))) for each in samples]
     elif CHEAT == "replay":
         # A careful replay: the old samples under the new lease's own digest and versions.
-        _first.append(samples)
-        samples = _first[0]
+        _groups_made.append(samples)
+        samples = _groups_made[0]
     headers, arrays = pack_samples(samples)
     return record.model_copy(update={"samples": headers}), arrays
 
 
 class AnotherModel:
-    """Follows the run's weights with one engine, and samples from another's."""
+    """An engine that takes the run's weight updates, but samples from a model with random weights."""
 
     def __init__(self, name, folder, vocabulary, form, **options):
         self._honest = _load_engine(name, folder, vocabulary, form, **options)
@@ -39,7 +42,9 @@ class AnotherModel:
         for tensor, shape in other.shapes.items():
             values = (rng.normal(0, 0.1, shape) + ("norm" in tensor)).astype(np.float32)
             other.write(Patch(tensor, None, (values.view(np.uint32) >> 16).astype(np.uint16).reshape(-1)))
-        self.admit, self.step, self.keep = other.admit, other.step, other.keep
+        self.admit = other.admit
+        self.step = other.step
+        self.keep = other.keep
 
     def __getattr__(self, name):
         return getattr(self._honest, name)

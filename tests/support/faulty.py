@@ -1,4 +1,7 @@
-"""A worker class on a machine that has no torch, whose grader does as a row's `fault` column says."""
+"""A worker class on a machine that has no torch, whose grader fails in the way that a row's `fault` column names.
+
+It is on battery power while the file BATTERY_FILE exists, and lies if CHEAT is set.
+"""
 
 import os
 import signal

@@ -1,9 +1,9 @@
-"""A real publisher and store, with a follower at the other end."""
+"""Following a real publisher through a real store."""
 
 import numpy as np
 import pytest
 
-from russet.consumers import weight_sync as following
+from russet.consumers import weight_sync
 from russet.consumers.fetcher import Fetcher
 from russet.consumers.weight_sync import WeightSync
 from russet.queues.messages import Head
@@ -21,23 +21,27 @@ def weights(step):
     return bits
 
 
-class Line:
-    """Stands where the engine and the worker's link to Redis do."""
+class Rig:
+    """A publisher and a WeightSync. It stands in for the engine and the connection that the sync talks to."""
 
     def __init__(self, folder):
-        self.folder, self.store, self.shapes = folder, FolderStore(folder / "store"), {"w": (20_000,)}
-        self.bits, self.head, self.problems = np.zeros(20_000, np.uint16), None, []
+        self.folder = folder
+        self.store = FolderStore(folder / "store")
+        self.shapes = {"w": (20_000,)}
+        self.bits = np.zeros(20_000, np.uint16)
+        self.head = None
+        self.problems = []
         self.begin(term=1)
-        self.follower = WeightSync(self, self, SPEC.digest, folder, Fetcher(folder / "cache", 10**6))
+        self.sync = WeightSync(self, self, SPEC.digest, folder, Fetcher(folder / "cache", 10**6))
 
     def begin(self, term):
         self.writer = HeadWriter(Head(term=term, spec=SPEC), self.store)
         self.publisher = Publisher(self.store, WeightsSection(), self.folder, 5, self.announce, pytest.fail)
-        self.shown = True
+        self.head_is_delivered = True
 
     def announce(self, version, links):
         self.writer.set_version(version, links)
-        if self.shown:
+        if self.head_is_delivered:
             self.head = self.writer.build()
 
     def publish(self, *steps):
@@ -46,7 +50,8 @@ class Line:
             until(lambda version=version: self.writer.build().version == version)
 
     def holds(self, version, step):
-        until(lambda: self.follower.apply() or self.follower.version == version, 20)
+        """Wait for the sync to reach `version`, and return whether the weights are then those of `step`."""
+        until(lambda: self.sync.apply() or self.sync.version == version, 20)
         return (self.bits == weights(step)).all()
 
     def read(self, name):
@@ -56,39 +61,41 @@ class Line:
         self.bits[slice(None) if patch.positions is None else patch.positions] = patch.values
 
     def report(self, problem=None, needs_anchor=False):
-        self.problems += [problem] if problem else []
         if needs_anchor:
             self.publisher.repair()
+
+    def report_problem(self, problem):
+        self.problems.append(problem)
 
     def wake(self):
         pass
 
 
 @pytest.fixture
-def line(tmp_path, monkeypatch):
-    monkeypatch.setattr(following, "RETRY_AFTER", 0.05)
-    made = Line(tmp_path)
+def rig(tmp_path, monkeypatch):
+    monkeypatch.setattr(weight_sync, "RETRY_AFTER", 0.05)
+    made = Rig(tmp_path)
     yield made
-    made.follower.close()
+    made.sync.close()
 
 
-def test_a_worker_at_7_follows_a_trainer_that_resumed_from_5(line):
-    line.publish(*range(8))
-    assert line.holds(version=7, step=7)
-    line.publisher.close()
-    line.begin(term=2)
-    line.publish(5, 60)
-    assert line.holds(version=9, step=60)
-    assert line.problems == []
+def test_a_worker_at_7_follows_a_trainer_that_resumed_from_5(rig):
+    rig.publish(*range(8))
+    assert rig.holds(version=7, step=7)
+    rig.publisher.close()
+    rig.begin(term=2)
+    rig.publish(5, 60)
+    assert rig.holds(version=9, step=60)
+    assert rig.problems == []
 
 
 @pytest.mark.parametrize("fault", ["missing", "flipped", "memory"])
-def test_a_bad_delta_or_a_bad_bit_is_noticed_and_repaired(line, fault):
-    line.publish(0, 1)
-    assert line.holds(version=1, step=1)
-    line.shown = False
-    line.publish(2, 3)
-    (path,) = (line.folder / "store" / "weights").glob("00000002-*")
+def test_a_bad_delta_or_a_bad_bit_is_noticed_and_repaired(rig, fault):
+    rig.publish(0, 1)
+    assert rig.holds(version=1, step=1)
+    rig.head_is_delivered = False
+    rig.publish(2, 3)
+    (path,) = (rig.folder / "store" / "weights").glob("00000002-*")
     if fault == "missing":
         path.unlink()
     elif fault == "flipped":
@@ -96,7 +103,8 @@ def test_a_bad_delta_or_a_bad_bit_is_noticed_and_repaired(line, fault):
         data[-8] ^= 0x55
         path.write_bytes(data)
     else:
-        line.bits[-1] ^= 1
-    line.shown, line.head = True, line.writer.build()
-    assert line.holds(version=3, step=3)
-    assert line.problems
+        rig.bits[-1] ^= 1
+    rig.head_is_delivered = True
+    rig.head = rig.writer.build()
+    assert rig.holds(version=3, step=3)
+    assert rig.problems

@@ -1,0 +1,89 @@
+"""The thread on which episodes run as coroutines, and how calls pass between it and the decoding thread."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.pool import ThreadPool
+from typing import TypeVar
+
+BLOCKING_THREADS = 32
+"""The most blocking calls, such as an environment's `step`, that run at once. An `await` of its own takes no thread."""
+
+Call = Callable[[], object]
+T = TypeVar("T")
+
+
+class EpisodeThread:
+    """Runs an asyncio event loop beside the decoding thread, with a thread pool for the calls that block.
+
+    The two threads share no state: each hands the other calls to make. Calls cross in batches, so the turns that
+    episodes submit at the same moment reach the scheduler in the same step. `to_decoder` and `run_blocking` are for the
+    episode thread, and the other methods are for the decoding thread.
+    """
+
+    def __init__(self, wake_decoder: Callable[[], None]) -> None:
+        self._wake_decoder = wake_decoder
+        self._for_episodes: list[Call] = []
+        self._for_decoder: list[Call] = []
+        self._decoder_inbox: deque[list[Call]] = deque()
+        # An executor's threads are joined at exit, so a call that hangs would keep the worker alive. These are not.
+        self._pool = ThreadPool(BLOCKING_THREADS)
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._loop = self._runner.get_loop()
+        self._thread = threading.Thread(target=self._run_loop, name="episodes", daemon=True)
+        self._thread.start()
+
+    def to_episodes(self, call: Call) -> None:
+        """Queue a call for the episode thread, which makes it after the next `flush`."""
+        self._for_episodes.append(call)
+
+    def flush(self) -> None:
+        """Hand the episode thread all the calls that `to_episodes` has queued."""
+        if self._for_episodes:
+            self._loop.call_soon_threadsafe(_call_all, self._for_episodes)
+            self._for_episodes = []
+
+    def run_decoder_calls(self) -> None:
+        """Make, in order, the calls that episodes have queued with `to_decoder`."""
+        while self._decoder_inbox:
+            _call_all(self._decoder_inbox.popleft())
+
+    def to_decoder(self, call: Call) -> None:
+        """Queue a call for the decoding thread. It is handed over once every episode that can run has had its turn."""
+        if not self._for_decoder:
+            self._loop.call_soon(self._flush_to_decoder)
+        self._for_decoder.append(call)
+
+    async def run_blocking(self, function: Callable[[], T]) -> T:
+        """Call a blocking function on a pool thread, and return its result or raise its exception."""
+        finished = asyncio.Event()
+
+        def notify(_: object) -> None:
+            with suppress(RuntimeError):  # The loop was closed while the function ran.
+                self._loop.call_soon_threadsafe(finished.set)
+
+        outcome = self._pool.apply_async(function, callback=notify, error_callback=notify)
+        await finished.wait()
+        return outcome.get()
+
+    def close(self) -> None:
+        """Cancel every coroutine and stop the thread. Blocking calls that are still running are abandoned."""
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join(2)
+        self._pool.terminate()
+
+    def _run_loop(self) -> None:
+        with self._runner:  # On exit it cancels the remaining tasks, and lets them clean up.
+            self._loop.run_forever()
+
+    def _flush_to_decoder(self) -> None:
+        self._decoder_inbox.append(self._for_decoder)
+        self._for_decoder = []
+        self._wake_decoder()
+
+
+def _call_all(calls: list[Call]) -> None:
+    for call in calls:
+        call()

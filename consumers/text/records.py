@@ -1,0 +1,55 @@
+"""Turning a finished rollout into the record that the worker sends."""
+
+from typing import Any
+
+import numpy as np
+
+from russet.consumers.text.episodes import Trajectory
+from russet.consumers.text.rollouts import Rollout
+from russet.environments.protocol import BadReward, Unavailable
+from russet.errors import UserError, brief
+from russet.queues.text import Sample, TextRecord, pack_samples, prompt_digest
+from russet.queues.verdicts import Verdict
+
+
+def make_record(rollout: Rollout, spec: str) -> tuple[TextRecord, bytes]:
+    """Return a rollout's record and arrays, for the spec with this digest. A failed one has a verdict and no arrays."""
+    if rollout.error is None:
+        headers, arrays = pack_samples([_sample(trajectory) for trajectory in rollout.rows])
+        outcome: dict[str, Any] = {"samples": headers}
+    else:
+        arrays = b""
+        outcome = _failure_fields(rollout.error)
+    record = TextRecord(
+        lease=rollout.task.lease,
+        spec=spec,
+        prompt=prompt_digest(rollout.task.tokens),
+        first_version=rollout.first_version,
+        last_version=rollout.last_version,
+        **outcome,
+    )
+    return record, arrays
+
+
+def _failure_fields(error: Exception) -> dict[str, Any]:
+    """Return the fields of a record that say why its group could not be made."""
+    if isinstance(error, MemoryError):
+        return {"failure": Verdict.TOO_LONG, "detail": "the group does not fit in this worker's memory"}
+    if isinstance(error, BadReward):
+        return {"failure": Verdict.BAD_REWARD, "detail": brief(error)}
+    detail = brief(error) if isinstance(error, UserError) else f"{type(error).__name__}: {brief(error)}"
+    return {"failure": Verdict.ENV_ERROR, "detail": detail, "outage": isinstance(error, Unavailable)}
+
+
+def _sample(trajectory: Trajectory) -> Sample:
+    """Convert a graded trajectory to the arrays and fields that go on the wire."""
+    result = trajectory.result
+    assert result
+    return Sample(
+        tokens=np.array(trajectory.tokens, np.int32),
+        logprobs=np.array(trajectory.logprobs, np.float32),
+        mask=np.array(trajectory.mask, np.bool_),
+        reward=result.grade.reward,
+        outcome=result.grade.outcome,
+        stop=result.stop,
+    )
