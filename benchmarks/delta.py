@@ -14,7 +14,7 @@ import torch
 import zstandard
 
 from benchmarks.compare import alternate, gsm8k, parser_for, report
-from russet.consumers.text.episodes import make_record
+from russet.consumers.text.records import make_record
 from russet.consumers.text.standalone import Standalone, model_in
 from russet.environments.builtin.gsm8k import Gsm8k
 from russet.models.devices import best_device

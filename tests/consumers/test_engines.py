@@ -11,9 +11,6 @@ import torch
 from russet.consumers.text.engines import mlx_engine
 from russet.consumers.text.engines.mlx_engine import _sample
 from russet.consumers.text.engines.protocol import SamplingParams
-from russet.consumers.text.rollouts import Rollouts
-from russet.environments.protocol import Grade
-from russet.environments.token_env import Result
 from russet.models.cpu import attention
 from russet.models.scoring import Continuation, score
 from russet.models.source import ARCHITECTURES
@@ -22,6 +19,7 @@ from russet.weights.anchors import write_anchor
 from russet.weights.deltas import Delta, DeltaWriter
 from russet.weights.planes import digest_of
 from russet.weights.updates import WrongTensors, stage_anchor, stage_deltas
+from tests.support.rollouts import DrivenRollouts, ungraded
 from tests.support.tiny import reference_logprobs
 
 SHORT, LONG = [1, 9, 3], [1, 4, 5, 6, 7, 8, 9, 10, 11, 12, 3, 4]
@@ -31,20 +29,10 @@ def task(lease, tokens=SHORT, samples=4, length=8, **fields):
     return TextTask(lease=lease, tokens=tokens, prompt={}, samples=samples, max_new_tokens=length, seed=lease, **fields)
 
 
-def advance(rollouts, version):
-    for rows in rollouts.advance(version):
-        for row in rows:
-            rollouts.answer(row, Result(Grade(0), "stop"))
-    return rollouts.take_finished()
-
-
 def decode(engine, tasks, temperature=0.6, rows=8, stop_ids=(2,)):
-    rollouts, done = Rollouts(engine, lambda tokens, _: tokens[-1] in stop_ids, temperature, rows), {}
-    rollouts.add(tasks)
-    while rollouts.busy:
-        done |= {rollout.task.lease: rollout.rows for rollout in advance(rollouts, 0)}
-    rollouts.advance(0)
-    return done
+    with DrivenRollouts(engine, ungraded(stop_ids), temperature, rows) as rollouts:
+        rollouts.add(tasks)
+        return {rollout.task.lease: rollout.rows for rollout in rollouts.finish()}
 
 
 def trainers(network, prompt, row, temperature=0.6):
@@ -198,16 +186,15 @@ def test_a_delta_lands_between_steps_and_leaves_no_stale_prefix(load, tiny, tmp_
         writer.add(index, old[name].reshape(-1), new[name].reshape(-1))
     (tmp_path / "delta").write_bytes(writer.finish(digest_of(old), digest_of(new)))
 
-    rollouts = Rollouts(engine, lambda *_: False, 0.6, 8)
+    rollouts = DrivenRollouts(engine, ungraded(), 0.6, 8)
     rollouts.add([task(1)])
-    rollouts.advance(0)
+    rollouts.advance_until(rollouts.started)
     with ThreadPoolExecutor(1) as pool:
         staged = pool.submit(stage_deltas, [Delta(tmp_path / "delta")], engine.shapes, engine.read, digest_of(new))
     for patch in staged.result():
         engine.write(patch)
-    while not (finished := advance(rollouts, 1)):
-        pass
-    rollouts.advance(1)
+    with rollouts:
+        finished = rollouts.finish(version=1)
     assert (finished[0].first_version, finished[0].last_version) == (0, 1)
     assert all((engine.read(name) == bits.reshape(-1)).all() for name, bits in new.items())
 
