@@ -125,3 +125,39 @@ def test_any_damaged_record_is_either_sound_or_gets_one_receipt(fields, flips):
     for _, accepted in run.ledger.buffered.values():
         assert all(0 <= each.tokens.min() <= each.tokens.max() < 13 for each in accepted.experience.samples)
         assert all(-1e4 <= value <= 1e-3 for each in accepted.experience.samples for value in each.logprobs[each.mask])
+
+
+def trusted(first=3):
+    """A `Trust` in which invite `a` has passed enough audits in a row to be audited no more."""
+    trust = Trust(VerifySection(first=first, share=0))
+    trust.invited = {"a"}
+    for _ in range(first):
+        trust.note_pass(by("a.mac"), conclusive=True)
+    assert not trust.should_audit(by("a.mac"))
+    return trust
+
+
+def test_an_audit_that_could_not_be_finished_resets_the_streak_and_is_no_strike():
+    run = VirtualRun()
+    trust = run.dispatcher.trust = trusted()
+    worker = run.worker("a.mac", 1)
+    run.turn()
+    trust._config = VerifySection(first=3, share=1)
+    worker.finish()
+    trust._config = VerifySection(first=3, share=0)
+    ((_, held),) = run.ledger.auditing.values()
+    run.dispatcher.on_audit(held, Rejected(Verdict.ENV_ERROR, "the grader timed out"), run.now)
+    standing = trust.standings["a"]
+    assert (standing.streak, standing.strikes, standing.failed, run.attempts()) == (0, 0, 0, 0)
+    assert trust.should_audit(by("a.mac"))
+
+
+def test_only_a_whole_new_streak_of_conclusive_passes_clears_the_strikes():
+    trust = trusted()
+    trust.note_failure("a.mac", "it lied", ["a.mac"])
+    standing = trust.standings["a"]
+    for conclusive in (True, True, False):
+        trust.note_pass(by("a.mac"), conclusive)
+    assert (standing.streak, standing.strikes, trust.should_audit(by("a.mac"))) == (2, 1, True)
+    trust.note_pass(by("a.mac"), conclusive=True)
+    assert (standing.streak, standing.strikes, trust.should_audit(by("a.mac"))) == (3, 0, False)

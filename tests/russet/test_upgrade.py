@@ -1,6 +1,9 @@
 """Whole runs that mix release 0.1.0's real processes with this version's."""
 
 import signal
+import sys
+
+from tests.support.processes import ROOT
 
 LIST_IMPORTS = {"PYTHONPROFILEIMPORTTIME": "1"}
 # Only 0.1.0 has these modules, so a process that lists one is running that release.
@@ -39,3 +42,29 @@ def test_a_run_that_the_first_release_began_resumes_and_trains_on_the_groups_of_
     assert len(trained) == len(set(trained)) == counts.trained
     assert counts.trained + counts.flat == counts.enqueued == count
     assert max(run.fresh_mismatches()) < 1e-3
+
+
+def start_newer_trainer(run, stop_strings):
+    """Start a trainer whose spec has a key that no worker knows. It is at its default if `stop_strings` is empty."""
+    settings = [f"--set=data.path={run.prompts(200)}", "--set=train.steps=2", "--workers=0"]
+    command = [sys.executable, "-m", "tests.support.newer_trainer", "train", run.recipe, "--dir", run.dir, *settings]
+    run.trainer = run.start(command, run.env | {"PYTHONPATH": str(ROOT), "STOP_STRINGS": stop_strings})
+
+
+def test_a_first_release_worker_serves_a_run_that_leaves_a_new_key_at_its_default(run, first_release):
+    start_newer_trainer(run, "")
+    run.worker("old", "mlx", **first_release)
+    (worker,) = run.finish().workers
+    assert worker.receipts["trained"] == 8
+
+
+def test_a_first_release_worker_is_refused_aloud_by_a_run_that_uses_a_new_key(run, first_release):
+    start_newer_trainer(run, "END")
+    worker = run.worker("ada-mac", "mlx", **first_release)
+    assert worker.wait(60) == 2
+    run.wait_for(lambda summary: summary.workers and not summary.workers[0].present)
+    for text in (run.output(worker), run.output(run.trainer), run.command("status")):
+        said = " ".join(text.split())
+        assert "ada-mac" in said
+        assert "the run uses stop_strings, which russet 0.1.0 lacks" in said
+        assert "pip install --upgrade" in said

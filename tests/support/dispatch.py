@@ -16,7 +16,8 @@ from tests.support.messages import PAYLOAD, SPEC, record, sample
 class ScriptedWorker:
     """Holds the tasks that it is sent, and sends a heartbeat or a record only when the test says."""
 
-    def __init__(self, run, name, groups):
+    def __init__(self, run, name, groups, features):
+        self.features = list(features)
         self.run, self.name, self.slots = run, name, groups * SPEC.group_size
         self.boot, self.pulse, self.last_job, self.version = 0, 0, 0, run.window.head
         self.tasks, self.began, self.told = {}, {}, []
@@ -33,6 +34,7 @@ class ScriptedWorker:
             "slots": self.slots,
             "last_job": self.last_job,
         }
+        state["features"] = self.features
         state |= {"holding": {lease: self.began[lease] for lease in self.tasks}, "pulse": self.pulse} | fields
         beat = Heartbeat(worker=self.name, name=self.name, boot=str(self.boot), **{"term": self.run.term} | state)
         self.run.dispatcher.on_heartbeat(beat, self.run.now)
@@ -76,8 +78,8 @@ class VirtualRun:
         self.dispatcher = Dispatcher(rules, self.ledger, self.fleet, self.window, Trust(VerifySection()))
         self.planner = Planner(self.dispatcher)
 
-    def worker(self, name="a", groups=100):
-        worker = self.workers[name] = ScriptedWorker(self, name, groups)
+    def worker(self, name="a", groups=100, features=()):
+        worker = self.workers[name] = ScriptedWorker(self, name, groups, features)
         worker.beat()
         return worker
 
