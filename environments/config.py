@@ -9,39 +9,39 @@ from russet.sections import Section
 
 class EnvSection(Section):
     name: str
-    """The task: `quickstart`, `gsm8k`, `math`, `search`, or your own as `module:object` or an entry point."""
+    """The environment: `quickstart`, `gsm8k`, `math`, `search`, or your own as `module:object` or an entry point."""
     path: str = ""
-    """A folder that holds your module. Empty: the recipe's folder, or the current one."""
+    """The folder that holds your environment's module. If empty, it is the recipe's folder or the current one."""
     url: str = ""
-    """A `russet serve` that runs the environment, so that workers need none of its code."""
+    """The URL of a `russet serve` that runs the environment, so that workers need none of its code."""
     max_turns: int = Field(4, ge=1, le=1000)
-    """Most turns that the model takes, in `search` or your own class."""
+    """The most turns that the model may take, in `search` or in your own class."""
     tool_format: Literal["auto", "tags"] = "auto"
-    """`auto` offers tools through the model's chat template where it has a way, and else as plain tags."""
+    """`auto` offers tools through the chat template if it supports them. `tags` always offers plain tags."""
     timeout: float | None = Field(None, gt=0, le=86_400)
-    """Seconds for one call. Unset: 5 to compare a `math` answer, and 300 for your own code or a server."""
+    """Seconds allowed for one call. If unset, 5 to compare a `math` answer, and 300 for your own code or a server."""
     processes: int = Field(2, ge=1, le=32)
-    """Most processes in which a machine runs `math` comparisons or your own code."""
+    """The most processes that one machine starts to compare `math` answers or to run your own code."""
     regrade: bool = True
-    """Whether verification grades samples again. Turn it off for a grader that is random or costly."""
+    """Whether verification grades samples again. Turn it off if the grader is random or costly."""
     shaping: float = Field(0.0, ge=0, lt=1)
-    """`gsm8k` and `search`: the most that a wrong reply earns for coming near."""
+    """In `gsm8k` and `search`, the most reward that a wrong reply can earn for being close."""
     reward_right: float = 1.0
-    """`math`: for a right answer."""
+    """In `math`, the reward for a right answer."""
     reward_wrong: float = 0.0
-    """`math`: for a wrong answer."""
+    """In `math`, the reward for a wrong answer."""
     reward_blank: float = -0.5
-    """`math`: for a call with no answer in it."""
+    """In `math`, the reward for a tool call that has no answer in it."""
     reward_wrong_tool: float = -0.5
-    """`math`: for a call to another tool."""
+    """In `math`, the reward for calling another tool."""
     reward_no_call: float = -1.0
-    """`math`: for no call, or one that cannot be read."""
+    """In `math`, the reward for making no tool call, or one that cannot be parsed."""
     index: str = ""
-    """`search`: the folder that `russet index` wrote, or the digest of one that it published."""
+    """In `search`, the folder that `russet index` wrote, or the digest of an index that it published."""
     retriever_url: str = ""
-    """`search`: a `russet serve search` with that index, for workers that have no room for it."""
+    """In `search`, the URL of a `russet serve search` with the same index, for workers that have no room for it."""
     passages: int = Field(3, ge=1, le=100)
-    """`search`: how many passages a query returns."""
+    """In `search`, the number of passages that a query returns."""
 
 
 GRADING_KEYS = {"max_turns", "shaping", "passages", *(key for key in EnvSection.model_fields if "reward" in key)}

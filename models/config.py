@@ -5,6 +5,6 @@ from russet.sections import Section
 
 class ModelSection(Section):
     name: str = Field(min_length=1)
-    """A model on the Hugging Face Hub, or a folder."""
+    """The model to train: its name on the Hugging Face Hub, or a folder."""
     revision: str = "main"
-    """A branch, tag or commit of a Hub model. The run pins the commit that it finds at its first start."""
+    """A branch, tag or commit of a Hub model. The run pins the commit that it finds when it first starts."""

@@ -9,17 +9,17 @@ class NotifySection(Section):
     """Where to send word when the run ends or starves."""
 
     webhook: str = Field("", pattern=r"^(https?://\S+)?$")
-    """An http or https URL that is sent JSON when the run ends or starves. Empty: RUSSET_WEBHOOK, if that is set."""
+    """An http or https URL that is sent JSON when the run ends or starves. If empty, RUSSET_WEBHOOK is used."""
     command: str = ""
-    """A shell command for the same moments. It gets the JSON as input, and RUSSET_EVENT as a variable."""
+    """A shell command to run when the run ends or starves. It gets JSON on standard input, and RUSSET_EVENT."""
     starved_after: float = Field(600.0, gt=0)
-    """Seconds of waiting with no usable group, after which the run counts as starved."""
+    """The run counts as starved once the trainer has waited this many seconds with no usable group."""
 
 
 class LogSection(Section):
     """Which experiment trackers get the run's metrics."""
 
     tensorboard: bool = False
-    """Write each step to the folder `tensorboard` in the run's. It needs the `tensorboard` extra."""
+    """Whether to log to the folder `tensorboard` inside the run's folder. This needs the `tensorboard` extra."""
     wandb: str = ""
-    """A Weights & Biases project to log to. It needs the `wandb` extra."""
+    """The Weights & Biases project to log to. This needs the `wandb` extra."""

@@ -7,38 +7,38 @@ from russet.sections import Section
 
 class DataSection(Section):
     path: str = ""
-    """A file, a folder or a Hub data set. Empty: the environment's own prompts, or else what is enqueued."""
+    """The prompts: a file, folder or Hub data set. If empty, the environment's own, or else those you enqueue."""
     eval_path: str = ""
-    """Held-out prompts. Empty: the test split beside `data.path`, or the environment's own."""
+    """The held-out prompts. If empty, they are the test split of `data.path`, or the environment's own."""
     subset: str = ""
-    """Which top folder of a data set that has several. Empty: `main`, `default` or `data`."""
+    """The top-level folder to read, in a data set with several. If empty, it is `main`, `default` or `data`."""
     prompt_column: str = ""
-    """Where a row has its prompt. Empty: the usual names."""
+    """The column that holds the prompt. If empty, russet looks for the usual names."""
     answer_column: str = ""
-    """Where a row has its answer. Empty: the usual names."""
+    """The column that holds the correct answer. If empty, russet looks for the usual names."""
     decimal: Literal["", ".", ","] = ""
-    """The decimal mark of a file with semicolons. Empty: an answer such as 1,500 is refused there."""
+    """The decimal mark in a semicolon-separated file. If empty, an ambiguous answer such as 1,500 is refused."""
     epochs: int = Field(1, ge=0, le=1_000_000)
-    """Passes over the prompts, each in a new order. 0 trains only on what is enqueued."""
+    """The number of passes over the prompts, each in a new order. With 0, the run trains only on what you enqueue."""
     skip_invalid: bool = False
-    """Leave out rows that cannot be used, with a warning, instead of refusing the file."""
+    """Whether to leave out rows that cannot be used, with a warning, instead of refusing the whole file."""
 
 
 class QueueSection(Section):
     max_attempts: int = Field(4, ge=1)
-    """Failed attempts after which a prompt is set aside."""
+    """A prompt is set aside as failed after this many failed attempts."""
     backoff: float = Field(5.0, ge=0)
-    """Seconds before a prompt whose group was at fault goes out again. It doubles with each attempt."""
+    """Seconds to wait before a prompt is sent out again after a faulty group. The wait doubles with each attempt."""
     worker_timeout: float = Field(30.0, ge=2)
-    """Seconds of silence after which a worker loses its leases."""
+    """A worker that sends no heartbeat for this many seconds loses its prompts to other workers."""
     stall_timeout: float = Field(300.0, ge=2)
-    """Seconds without a decoding step after which a worker loses its leases."""
+    """A worker that makes no decoding step for this many seconds loses its prompts to other workers."""
 
 
 class VerifySection(Section):
     always: bool = False
-    """Verify groups even when the run has no invites."""
+    """Whether to verify groups even when the run has no invites."""
     first: int = Field(20, ge=1)
-    """All of an invite's groups are verified until this many in a row have passed."""
+    """Every group from an invite is verified until this many in a row have passed."""
     share: float = Field(0.1, ge=0, le=1)
-    """The share of its later groups that are verified, chosen at random."""
+    """The share of an invite's groups that are verified after that, chosen at random."""

@@ -11,53 +11,53 @@ class TrainSection(Section):
     steps: int = Field(100, ge=1, le=10**9)
     """The run finishes after this many steps."""
     target_reward: float | None = None
-    """The run also finishes after a step whose mean reward reaches this."""
+    """If set, the run also finishes after the first step whose mean reward reaches this value."""
     groups_per_step: int = Field(16, ge=1, le=1 << 20)
-    """Groups in a step. Flat ones do not count."""
+    """The number of groups in a step's batch. Flat groups, whose rewards are all equal, do not count."""
     learning_rate: float = Field(1e-6, gt=0, le=1)
-    """Adam's, at its peak."""
+    """The peak learning rate of the Adam optimiser."""
     max_learning_rate: float | None = Field(None, gt=0)
-    """A higher learning rate is refused. Unset: 1e-4, or 1e-3 with LoRA."""
+    """A learning rate above this is refused. If unset, it is 1e-4, or 1e-3 with LoRA."""
     warmup_steps: int = Field(0, ge=0)
-    """Steps over which the learning rate rises to its peak."""
+    """The number of steps over which the learning rate rises to its peak."""
     schedule: Literal["constant", "cosine", "linear"] = "constant"
-    """After the warm-up it is `constant`, or falls towards 0 at `train.steps`: `cosine` or `linear`."""
+    """After the warm-up, the rate stays `constant`, or decays towards 0 at `train.steps`: `cosine` or `linear`."""
     max_grad_norm: float = Field(1.0, gt=0)
-    """A longer gradient is scaled down to this."""
+    """A gradient with a larger norm is scaled down to this norm."""
     loss: Literal["dppo", "grpo", "gspo", "cispo"] = "dppo"
     """The policy loss: `dppo`, `grpo`, `gspo` or `cispo`."""
     clip_low: float | None = Field(None, gt=0, le=1)
-    """How far below 1 a ratio is clipped. Unset: 0.2 for `grpo`, and 0.03 for `gspo`."""
+    """The importance ratio is clipped at 1 minus this. If unset, it is 0.2 for `grpo` and 0.03 for `gspo`."""
     clip_high: float | None = Field(None, gt=0)
-    """How far above 1. Unset: as `train.clip_low` is, and 4 for `cispo`."""
+    """The importance ratio is clipped at 1 plus this. If unset, it equals `train.clip_low`, or 4 for `cispo`."""
     dual_clip: float = Field(3.0, gt=1)
-    """`grpo` and `gspo`: the ratio beyond which a sample with a negative advantage is pushed no further."""
+    """In `grpo` and `gspo`, a sample with a negative advantage gives no gradient once its ratio is above this."""
     average_over: Literal["limit", "tokens", "sample"] | None = None
-    """Divides a loss: the length `limit`, the mean `tokens`, or its own `sample`. Unset: `limit`, but for `gspo`."""
+    """The divisor of a sample's loss: the length `limit`, the batch's mean `tokens`, or its own `sample` length."""
     scale_rewards: bool = False
-    """Divide advantages by their group's standard deviation."""
+    """Whether to divide advantages by the standard deviation of their group's rewards."""
     kl_penalty: float = Field(0.0, ge=0)
-    """The weight of a KL penalty to the starting model."""
+    """The weight of a penalty on the KL divergence from the starting model."""
     kl_budget: float = Field(0.2, ge=0)
-    """A step that moves the model by more nats a token than this is halved until it does not. 0 turns it off."""
+    """A step whose KL is over this many nats a token is halved until it is within it. 0 turns the check off."""
     lora_rank: int = Field(0, ge=0, le=1024)
-    """Train LoRA adapters of this rank. 0 trains every weight."""
+    """The rank of the LoRA adapters to train. With 0, every weight is trained."""
     lora_alpha: float | None = Field(None, gt=0)
-    """An adapter is scaled by this over its rank. Unset: twice the rank."""
+    """An adapter's output is scaled by this value divided by the rank. If unset, it is twice the rank."""
     max_staleness: int = Field(2, ge=0, le=1000)
-    """Most steps between the weights that began a group and the step that trains on it."""
+    """The most steps that may pass between the weights that began a group and the step that trains on it."""
     max_idle: float = Field(1800.0, gt=0)
-    """Seconds with prompts waiting but no usable group, or with a failing store, after which the run ends."""
+    """The run ends after this many seconds with prompts waiting but no usable group, or with a failing store."""
     checkpoint_every: int = Field(25, ge=0)
-    """Steps between checkpoints. 0 makes one only at the end."""
+    """The number of steps between checkpoints. With 0, the only checkpoint is at the end."""
     upload_checkpoints: bool | None = None
-    """Copy each checkpoint to the store. Unset: only if the store is a bucket."""
+    """Whether to copy each checkpoint to the store. If unset, it is copied only when the store is a bucket."""
     micro_batch_tokens: int = Field(4096, ge=1)
-    """Most tokens in one forward pass, a shared prompt counting once. Running out of memory halves it."""
+    """The most tokens in one forward pass, counting a shared prompt once. It is halved if memory runs out."""
     activation_checkpointing: bool = False
-    """Compute each layer again in the backward pass, to save memory. It turns itself on when one sample needs it."""
+    """Whether to recompute layers in the backward pass to save memory. It turns itself on if one sample needs it."""
     offload_optimizer: bool = False
-    """Keep the float32 weights, their gradients and Adam's state in the host's memory, and not the GPU's."""
+    """Whether to keep the float32 weights, their gradients and Adam's state in host memory instead of on the GPU."""
 
     @model_validator(mode="after")
     def _below_the_ceiling(self) -> Self:
@@ -76,8 +76,8 @@ class TrainSection(Section):
 
 class EvalSection(Section):
     prompts: int = Field(200, ge=0)
-    """Most held-out prompts to score. 0 turns evaluation off."""
+    """The most held-out prompts to score. 0 turns evaluation off."""
     every: int = Field(25, ge=0)
-    """Steps between evaluations. 0 evaluates only at the start and the end."""
+    """The number of steps between evaluations. With 0, the run is evaluated only at its start and its end."""
     timeout: float = Field(1800.0, gt=0)
-    """Seconds after which an evaluation ends with what it has, marked as partial."""
+    """After this many seconds, an evaluation ends with the answers that it has, and is marked as partial."""

@@ -11,8 +11,8 @@ class WeightsSection(Section):
     """The format in which weights are published, and how many versions the store keeps."""
 
     plane: Literal["bf16", "int8g64"] = "bf16"
-    """The form in which weights are published: `bf16`, or `int8g64` at about half the size."""
+    """The number format in which weights are published: `bf16`, or `int8g64` at about half the size."""
     anchor_every: int = Field(50, ge=1, le=1000)
-    """Most versions between anchors. One also comes when the deltas since the last outweigh it."""
+    """The most versions between anchors (full copies). One also comes once the deltas since the last outweigh it."""
     keep_anchors: int = Field(2, ge=1)
-    """Anchors kept in the store, with every delta after the oldest of them."""
+    """The number of anchors that the store keeps, along with every delta after the oldest of them."""

@@ -60,7 +60,7 @@ class Recipe(Section):
     """Every setting of a run, validated and immutable, with one section for each table of the TOML file."""
 
     seed: int = Field(0, ge=0, lt=2**63)
-    """Decides the order of prompts and the sampling. Timing still makes two runs differ."""
+    """The seed for the order of prompts and for sampling. Timing still makes two runs with one seed differ."""
     model: ModelSection
     env: EnvSection
     data: DataSection = DataSection()
