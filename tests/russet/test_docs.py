@@ -13,6 +13,7 @@ from russet.recipe.schema import KEYS
 from tests.support.runs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SOURCE_FOLDERS = {"compose", "docs", "examples", "tests", *(path.parent.name for path in ROOT.glob("*/__init__.py"))}
 
 
 def key_row(key):
@@ -39,7 +40,53 @@ def test_every_metric_finding_and_alert_is_listed():
     assert [each for each in wanted if each not in text] == []
 
 
+def prose(page):
+    """Return a page without its fenced blocks, where a `#` starts a comment and not a heading."""
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors(page):
+    """Return the anchors that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def broken_links(page):
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    return broken
+
+
+def missing_paths(page):
+    """Return the paths into the repository, the `python -m` modules, and the names "in" a file, that are not there."""
+    text = page.read_text()
+    # A path with a capital has a placeholder, and one with a hidden part is a file that the reader makes.
+    paths = re.findall(r"(?<![\w./-])(?:[a-z_]+/)+(?:[a-z_][a-z_0-9.-]*[a-z0-9])?(?![\w./*-])", text)
+    paths = [path for path in paths if path.endswith(".py") or path.partition("/")[0] in SOURCE_FOLDERS]
+    paths += [module.replace(".", "/") + ".py" for module in re.findall(r"python -m (\w+\.[a-z_.]+)(?![\w.])", text)]
+    missing = [path for path in paths if not (ROOT / path).exists()]
+    for name, path in re.findall(r"`(\w+)` in `([\w/]+\.py)`", text):
+        definition = rf"^\s*((class|def) {name}\b|{name}(:| =))"
+        if path not in missing and not re.search(definition, (ROOT / path).read_text(), re.MULTILINE):
+            missing.append(f"{name} in {path}")
+    return missing
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_every_link_anchor_path_and_name_exists(page):
+    assert broken_links(page) + missing_paths(page) == []
+
+
+def test_dead_references_are_noticed(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "# A heading, here\n```sh\n# comment\npython -m benchmarks.gone\npython -m benchmarks.step\n```\n"
+        "[1](#a-heading-here) [2](page.md#comment) [3](gone.md) `trainer/gone/` `gone/loop.py` `runs/demo`\n"
+        "`Trainer` in `trainer/loop.py`, and `Group` in `trainer/loop.py`, which only imports it.\n"
+    )
+    assert broken_links(page) == ["page.md#comment", "gone.md"]
+    assert missing_paths(page) == ["trainer/gone/", "gone/loop.py", "benchmarks/gone.py", "Group in trainer/loop.py"]
