@@ -65,8 +65,8 @@ def timed_steps(run: Run, rows: Iterable[Prompt], **settings: object) -> list[di
     run.train(**settings, data__path="", data__epochs=0, eval__prompts=0)
     run.wait_for(lambda summary: any(worker.version is not None for worker in summary.workers))
     access, lines, times = FolderClient(run.dir), [orjson.dumps(row) for row in rows], []
-    port, began = access.port(), time.perf_counter()
-    enqueue(port, lines)
+    channel, began = access.channel(), time.perf_counter()
+    enqueue(channel, lines)
     with (run.dir / "metrics.jsonl").open("rb") as metrics:
         while run.trainer.poll() is None:
             time.sleep(0.02)

@@ -88,7 +88,7 @@ class Drill:
 
         def delivered() -> bool:
             with suppress(UserError, *OUTAGE_ERRORS):
-                self.access.port().deliver(chunk)
+                self.access.channel().send_prompts(chunk)
                 return True
             return False
 

@@ -74,9 +74,9 @@ def made_up_run(workers: int, steps: int) -> tuple[Summary, Rows, Rows]:
 
 def scrape_milliseconds(redis_url: str, workers: int) -> list[float]:
     client, timings = connect(redis_url), []
-    port = TrainerChannel(client, "large", 1)
-    port.claim()
-    port.send(Outgoing(summary=made_up_run(workers, 100)[0]))
+    channel = TrainerChannel(client, "large", 1)
+    channel.claim()
+    channel.send(Outgoing(summary=made_up_run(workers, 100)[0]))
     # The headers that Prometheus sends.
     headers = {"Accept": "application/openmetrics-text;version=1.0.0", "Accept-Encoding": "gzip"}
     with serve_metrics(partial(snapshot, client), "127.0.0.1:0") as url:

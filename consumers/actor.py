@@ -89,8 +89,8 @@ class Actor(Protocol):
 
 
 @dataclass(frozen=True)
-class Workload:
-    """A kind of run, as a worker sees it."""
+class ActorKind:
+    """What a worker needs to serve one workload: how to read its spec, and how to make its actor."""
 
     spec: type[Spec]
     """The class of its spec, whose fields are the keys that this worker understands."""
@@ -105,5 +105,5 @@ def _make_text_actor(context: ActorContext) -> Actor:
     return TextActor(context)
 
 
-WORKLOADS: dict[str, Workload] = {"text": Workload(TextSpec, _make_text_actor)}
+WORKLOADS: dict[str, ActorKind] = {"text": ActorKind(TextSpec, _make_text_actor)}
 """The workloads that this worker can serve, by `Spec.workload`. Add an entry before the worker connects."""

@@ -27,7 +27,7 @@ class Invitations:
         for name, hashed in self.hashes.items():
             create_user(client, self._run, name, hashed)
 
-    def obey(self, order: InviteChange, client: Redis | None) -> None:
+    def apply(self, order: InviteChange, client: Redis | None) -> None:
         """An invite under a name that has one replaces it. With no client, Redis is known to be gone."""
         if not order.hashed and order.name not in self.hashes:
             raise UserError(f"The run has no invite named {order.name}. It has: {', '.join(self.hashes) or 'none'}.")

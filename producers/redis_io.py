@@ -185,13 +185,13 @@ class RedisIO:
         self._coordinator.confirm_receipts(len(outgoing.receipts))
         if outgoing.summary:
             rq_view.mirror(self._channel.client, outgoing.summary)
-            self._obey_stop_request()
+            self._apply_stop_request()
             if self._redis_down:
                 log.info("Redis is back.")
                 self._redis_down = False
                 self._coordinator.set_redis_fault(None)
 
-    def _obey_stop_request(self) -> None:
+    def _apply_stop_request(self) -> None:
         """End or drain the run, if `russet stop` has asked for that."""
         request = self._channel.stop_request()
         if request == "drain":
@@ -243,7 +243,7 @@ class RedisIO:
         with self._sending:  # Or a rebuild of Redis could grant again what is being revoked.
             repeated = self._invitations.hashes.get(change.name) == change.hashed
             try:
-                self._invitations.obey(change, self._channel.client)
+                self._invitations.apply(change, self._channel.client)
             except UserError as error:
                 return Reply(error=str(error))
             self._coordinator.set_invites(self._invitations.hashes, revoked=None if repeated else change.name)

@@ -71,7 +71,7 @@ class ClientChannel:
         data: Any = self.client.get(self._keys.account(credential))
         return self._decode(Account, data) if data else Account()
 
-    def deliver(self, chunk: PromptChunk) -> None:
+    def send_prompts(self, chunk: PromptChunk) -> None:
         """Return once the trainer has stored the chunk. Sending one twice is harmless."""
         if cause := self._ask({FIELD: chunk.encode()}, chunk.batch, chunk.index):
             outcome = (
@@ -79,7 +79,7 @@ class ClientChannel:
             )
             raise UserError(f"Enqueueing stopped because {cause}. {outcome}, and try again once the run is live.")
 
-    def order(self, order: InviteChange) -> None:
+    def change_invite(self, order: InviteChange) -> None:
         if cause := self._ask({INVITE_FIELD: order.encode()}, order.id, 0):
             raise UserError(f"The invites may be unchanged, because {cause}. Try again once the run is live.")
 

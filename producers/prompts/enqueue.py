@@ -34,7 +34,7 @@ def enqueue(channel: ClientChannel, lines: Iterable[bytes]) -> int:
     for index, (segment, following) in enumerate(pairs):
         sizes.append(len(segment))
         prompts = [orjson.loads(line) for line in segment]
-        channel.deliver(PromptChunk(batch=batch, index=index, prompts=prompts, sizes=None if following else sizes))
+        channel.send_prompts(PromptChunk(batch=batch, index=index, prompts=prompts, sizes=None if following else sizes))
     return sum(sizes)
 
 

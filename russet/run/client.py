@@ -40,7 +40,7 @@ class FolderClient:
         """Return the run's current summary, as its trainer last saved it."""
         return self.folder.summary()
 
-    def port(self) -> ClientChannel:
+    def channel(self) -> ClientChannel:
         """Return a Redis channel to the live run, waiting for a trainer that is starting. Raises if none is running."""
         deadline = time.monotonic() + STARTUP_SECONDS
         while True:
@@ -102,7 +102,7 @@ class RedisClient:
         """Return the run's current summary, as its trainer last wrote it to Redis."""
         return self._channel.summary()
 
-    def port(self) -> ClientChannel:
+    def channel(self) -> ClientChannel:
         """Return a Redis channel to the live run. Raises if the run has ended."""
         summary = self.summary()
         if summary.state != "running":
@@ -202,7 +202,7 @@ def stop(run: RunClient, drain: bool = False) -> Summary:
     summary = run.summary()
     if summary.state != "running":
         return summary
-    channel = run.port()
+    channel = run.channel()
 
     def request_stop(_: Summary) -> None:
         with suppress(*OUTAGE_ERRORS):

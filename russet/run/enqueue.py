@@ -31,7 +31,7 @@ def enqueue_files(run: RunClient, files: Iterable[Path], columns: Columns, skip_
 
     Every row is checked against the run's task first. A bad one raises with nothing added, unless `skip_invalid`.
     """
-    channel = run.port()
+    channel = run.channel()
     spec = TextSpec.of(channel.head().spec)
     checker = row_checker(EnvSection.model_validate(spec.env), TaskInfo.model_validate(spec.env_info))
     count = enqueue(channel, read_prompts(files, checker, columns, skip_invalid, _SKIP_FLAG))

@@ -34,11 +34,11 @@ def make_invite(run: RunClient, name: str, address: str | None = None) -> Invite
     It replaces any earlier invite of that name. `address` overrides the HOST:PORT at which the invite reaches the run.
     """
     name = checked_name(name)
-    channel = run.port()
+    channel = run.channel()
     public = _public_address(run, channel)
     address = join_address(*split_address(address)) if address else public.address
     password = secrets.token_hex(16)
-    channel.order(InviteChange(id=secrets.token_hex(8), name=name, hashed=password_hash(password)))
+    channel.change_invite(InviteChange(id=secrets.token_hex(8), name=name, hashed=password_hash(password)))
     return Invite(
         run=channel.run,
         name=name,
@@ -73,10 +73,10 @@ def revoke_invite(run: RunClient, name: str) -> None:
     """Delete an invite's credential, which cuts off its workers. Through a run's folder, this needs no live trainer."""
     change = InviteChange(id=secrets.token_hex(8), name=checked_name(name))
     if not isinstance(run, FolderClient) or run.folder.in_use():
-        run.port().order(change)
+        run.channel().change_invite(change)
         return
     # With no trainer to ask, the saved list is edited here, so that a resume does not let the invite back in.
     run_file = run.folder.existing_run()
     with run.folder.held():
         redis = None if run_file.own_redis else connect(run_file.redis_url)
-        Invitations(run.folder.invites, run_file.run).obey(change, redis)
+        Invitations(run.folder.invites, run_file.run).apply(change, redis)

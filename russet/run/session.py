@@ -42,10 +42,10 @@ from russet.remote.listening import certificate_file, start_proxy
 from russet.run.backups import Uploader, save_identity
 from russet.run.export import save_report
 from russet.run.folder import RunFolder, worker_variables
+from russet.run.head import HeadWriter, published_index
 from russet.run.indexes import api_key
 from russet.run.preflight import Plan
 from russet.run.signals import Signals
-from russet.run.specs import HeadWriter, published_index
 from russet.run.text_workload import TextWorkload
 from russet.run.workload import Workload
 from russet.trainer.checkpoints import Checkpoint, Checkpoints, Manifest

@@ -16,9 +16,9 @@ from russet.models.source import read_limits, write_description
 from russet.queues.compatibility import without_unused_features
 from russet.queues.text import Completions, TextSpec
 from russet.run.folder import RunFolder
+from russet.run.head import published_index
 from russet.run.indexes import publish
 from russet.run.preflight import Plan
-from russet.run.specs import published_index
 from russet.trainer.checkpoints import Checkpoint
 from russet.trainer.text.intake import TextIntake
 from russet.weights.downloads import file_digests

@@ -7,7 +7,7 @@ import pytest
 
 import russet
 from russet.consumers import features
-from russet.consumers.actor import WORKLOADS, Workload
+from russet.consumers.actor import WORKLOADS, ActorKind
 from russet.consumers.connection import RunConnection
 from russet.consumers.identity import Identity
 from russet.environments.config import EnvSection
@@ -42,7 +42,7 @@ def test_the_first_heartbeat_lists_the_release_and_every_kind_of_feature(redis_u
         stateful: bool = False
 
     before = features.installed_features()
-    monkeypatch.setitem(WORKLOADS, "chess", Workload(ChessSpec, pytest.fail))
+    monkeypatch.setitem(WORKLOADS, "chess", ActorKind(ChessSpec, pytest.fail))
     monkeypatch.setattr(features, "EnvSection", NewerEnvSection)
     monkeypatch.setattr(features, "TaskInfo", NewerTaskInfo)
     monkeypatch.setattr(features, "Verdict", [*Verdict, "resigned"])

@@ -7,7 +7,7 @@ from russet.consumers import weight_sync
 from russet.consumers.fetcher import Fetcher
 from russet.consumers.weight_sync import WeightSync
 from russet.queues.messages import Head
-from russet.run.specs import HeadWriter
+from russet.run.head import HeadWriter
 from russet.weights.config import WeightsSection
 from russet.weights.publisher import Publisher
 from russet.weights.stores import FolderStore

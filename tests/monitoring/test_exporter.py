@@ -38,9 +38,9 @@ def test_labels_are_bounded_in_number_and_length():
 
 def test_a_dead_trainers_counters_are_still_served_from_redis(redis_url, run_id):
     client = connect(redis_url)
-    port = TrainerChannel(client, run_id, 1)
-    port.claim()
-    port.send(Outgoing(summary=Summary(run=run_id, work=Work(tokens=9))))
+    channel = TrainerChannel(client, run_id, 1)
+    channel.claim()
+    channel.send(Outgoing(summary=Summary(run=run_id, work=Work(tokens=9))))
     client.delete(Keys(run_id).alive)
     taken = snapshot(client)
     states = [each.labels for each in samples(taken, "run_state") if each.value and each.labels["run"] == run_id]

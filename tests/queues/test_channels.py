@@ -20,28 +20,28 @@ def client(request, redis_url):
 
 
 def claimed(client, run, term):
-    port = TrainerChannel(client, run, term)
-    port.claim()
-    return port
+    channel = TrainerChannel(client, run, term)
+    channel.claim()
+    return channel
 
 
 def test_messages_reach_only_their_worker_and_redis_keeps_no_record(client, run_id):
-    port, worker, other = (
+    channel, worker, other = (
         claimed(client, run_id, 1),
         WorkerChannel(client, run_id, "w"),
         WorkerChannel(client, run_id, "x"),
     )
     head, job, receipt = Head(term=1, spec=SPEC), Job(number=1, boot="b"), Receipt(lease=1, prompt=1, verdict="flat")
-    port.send(Outgoing(head=head, summary=Summary(run=run_id)))
+    channel.send(Outgoing(head=head, summary=Summary(run=run_id)))
     assert worker.receive() == other.receive() == [head]
-    port.send(Outgoing(jobs=[("w", job)], receipts=[("w", receipt)]))
+    channel.send(Outgoing(jobs=[("w", job)], receipts=[("w", receipt)]))
     assert (worker.receive(), other.receive()) == ([job, receipt], [])
 
     made = record([sample()])
     assert worker.send([made], BEAT)
-    incoming = port.receive(["w"])
+    incoming = channel.receive(["w"])
     assert (incoming.records, incoming.heartbeats) == ([("w", made[0].encode(), made[1])], {"w": BEAT})
-    port.delete_received()
+    channel.delete_received()
     assert client.xlen(Keys(run_id).records("w")) == client.xlen(Keys(run_id).heartbeats()) == 0
     assert all(key.startswith(b"russet:{%s}:" % run_id.encode()) for key in client.keys(f"*{run_id}*"))
 
@@ -56,10 +56,10 @@ def test_an_older_trainers_writes_are_refused(client, run_id):
 
 
 def test_a_trainer_notices_that_redis_was_emptied(client, run_id):
-    port = claimed(client, run_id, 1)
+    channel = claimed(client, run_id, 1)
     client.delete(Keys(run_id).term)
     with pytest.raises(RunKeysLost):
-        port.send(Outgoing())
+        channel.send(Outgoing())
 
 
 def test_a_run_whose_trainer_stopped_writing_reads_interrupted(client, run_id):

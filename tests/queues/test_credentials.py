@@ -48,7 +48,7 @@ def server(request, redis_url, tmp_path_factory):
 
 def invited(server, folder):
     invitations = Invitations(folder / "invites.json", "run")
-    invitations.obey(InviteChange(id="1", name="ada", hashed=password_hash("secret")), connect(server))
+    invitations.apply(InviteChange(id="1", name="ada", hashed=password_hash("secret")), connect(server))
     invite = Invite(run="run", name="ada", password="secret", address=server.split("@")[1], tls=False)
     return invitations, connect(invite.url(folder))
 
@@ -83,14 +83,14 @@ def test_an_invite_can_do_a_workers_part_and_nothing_else(server, tmp_path):
 def test_a_revoked_invite_loses_its_connection_and_stays_out_after_a_restart(server, tmp_path):
     invitations, client = invited(server, tmp_path)
     connection = client.connection_pool.get_connection()
-    invitations.obey(InviteChange(id="2", name="ada"), connect(server))
+    invitations.apply(InviteChange(id="2", name="ada"), connect(server))
     with pytest.raises(ConnectionError):
         connection.read_response()
     Invitations(tmp_path / "invites.json", "run").restore(connect(server))
     with pytest.raises(AuthenticationError):
         client.ping()
     with pytest.raises(UserError, match="no invite named ada"):
-        invitations.obey(InviteChange(id="3", name="ada"), connect(server))
+        invitations.apply(InviteChange(id="3", name="ada"), connect(server))
 
 
 def test_a_redis_that_allows_no_users_is_explained(server, tmp_path):

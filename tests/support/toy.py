@@ -206,7 +206,7 @@ def train(path, steps):
         return Session(plan, folder, Console(), None, Notifier(recipe.notify, path), ToyWorkload).run()
 
 
-actor.WORKLOADS["toy"] = actor.Workload(ToySpec, ToyActor)
+actor.WORKLOADS["toy"] = actor.ActorKind(ToySpec, ToyActor)
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO)
