@@ -17,7 +17,7 @@ MAX_SETTINGS_CHARS = 1 << 20
 _SEPARATOR = re.compile(r"[\n\t,]|(?<=[\w ])=")
 
 # Undecodable bytes become a lone surrogate, which no valid text holds, so that their line can be found.
-codecs.register_error("russet.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("russet.mark", lambda error: ("\udcff", error.end))
 
 
 class BadFile(ValueError):

@@ -26,14 +26,12 @@ def claimed(client, run, term):
 
 
 def test_messages_reach_only_their_worker_and_redis_keeps_no_record(client, run_id):
-    channel, worker, other = (
-        claimed(client, run_id, 1),
-        WorkerChannel(client, run_id, "w"),
-        WorkerChannel(client, run_id, "x"),
-    )
+    channel = claimed(client, run_id, 1)
+    worker = WorkerChannel(client, run_id, "w")
+    other = WorkerChannel(client, run_id, "x")
     head, job, receipt = Head(term=1, spec=SPEC), Job(number=1, boot="b"), Receipt(lease=1, prompt=1, verdict="flat")
     channel.send(Outgoing(head=head, summary=Summary(run=run_id)))
-    assert worker.receive() == other.receive() == [head]
+    assert worker.receive() == other.receive() == [Head.decode(head.encode())]
     channel.send(Outgoing(jobs=[("w", job)], receipts=[("w", receipt)]))
     assert (worker.receive(), other.receive()) == ([job, receipt], [])
 
