@@ -23,7 +23,7 @@ from russet.files.cache import cache_folder
 from russet.files.env_file import load_env_file
 from russet.http.addresses import join_address
 from russet.queues.connection import TIMEOUT
-from russet.queues.credentials import invited_as
+from russet.queues.credentials import invite_of
 from russet.queues.rq_view import live_runs
 from russet.queues.worker_channel import WorkerChannel
 from russet.runtime import reduce_gc_overhead, use_one_malloc_arena
@@ -97,7 +97,7 @@ class Worker(SimpleWorker):
         use_one_malloc_arena()
         load_env_file()
         settings = read_settings()
-        run, invite = invited_as(self.connection) or (self._choose_run(), None)
+        run, invite = invite_of(self.connection) or (self._choose_run(), None)
         name = os.environ.get("RUSSET_NAME") or self._given_name
         serve_run(self.connection, run, settings, lambda: self._stopping, name, invite)
 

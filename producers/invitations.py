@@ -1,8 +1,8 @@
-"""A run's invites. Redis forgets its users when it restarts, so they are kept here, by their passwords' hashes."""
+"""The trainer's record of a run's invites. It is kept on disk, since Redis forgets its ACL users when it restarts."""
 
 from pathlib import Path
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 from redis import Redis, ResponseError
 
 from russet.errors import UserError, brief
@@ -11,44 +11,58 @@ from russet.queues.credentials import create_user, revoke_user
 from russet.queues.messages import InviteChange, Message, Unreadable
 
 
-class _Saved(Message):
+class _InvitesFile(Message):
+    """The content of the file: each invite's password hash, by name."""
+
+    model_config = ConfigDict(title="list of invites")
+
     hashes: dict[str, str] = Field(default_factory=dict)
 
 
 class Invitations:
+    """Keeps a run's invites file and Redis's ACL users in step. `hashes` is each invite's password hash, by name.
+
+    Calls to `restore` and `apply` must not overlap. Any thread may read `hashes`, which is replaced and never mutated.
+    """
+
     def __init__(self, path: Path, run: str) -> None:
-        self._path, self._run = path, run
+        self._path = path
+        self._run = run
         try:
-            self.hashes = _Saved.decode(path.read_bytes()).hashes if path.exists() else {}
+            self.hashes = _InvitesFile.decode(path.read_bytes()).hashes if path.exists() else {}
         except Unreadable as error:
             raise UserError(f"{path}: {error}. Restore it, or delete it and invite everybody again.") from error
 
     def restore(self, client: Redis) -> None:
+        """Create every invite's ACL user, as is needed at the start of a term and after Redis restarts."""
         for name, hashed in self.hashes.items():
             create_user(client, self._run, name, hashed)
 
-    def apply(self, order: InviteChange, client: Redis | None) -> None:
-        """An invite under a name that has one replaces it. With no client, Redis is known to be gone."""
-        if not order.hashed and order.name not in self.hashes:
-            raise UserError(f"The run has no invite named {order.name}. It has: {', '.join(self.hashes) or 'none'}.")
-        if order.hashed and self.hashes.get(order.name) == order.hashed:
+    def apply(self, change: InviteChange, client: Redis | None) -> None:
+        """Make, replace or revoke an invite, first in Redis and then on disk. Making the same one twice is harmless.
+
+        With no `client`, only the file changes: that is for a run whose own Redis has ended.
+        """
+        if not change.hashed and change.name not in self.hashes:
+            raise UserError(f"The run has no invite named {change.name}. It has: {', '.join(self.hashes) or 'none'}.")
+        if change.hashed and self.hashes.get(change.name) == change.hashed:
             return
-        hashes = {name: hashed for name, hashed in self.hashes.items() if name != order.name}
+        hashes = {name: hashed for name, hashed in self.hashes.items() if name != change.name}
         try:
-            if client and order.name in self.hashes:
-                revoke_user(client, self._run, order.name)
-            if client and order.hashed:
-                create_user(client, self._run, order.name, order.hashed)
+            if client and change.name in self.hashes:
+                revoke_user(client, self._run, change.name)
+            if client and change.hashed:
+                create_user(client, self._run, change.name, change.hashed)
         except ResponseError as error:
             raise UserError(
                 f"This Redis does not let russet make users ({brief(error)}). Without them, a worker needs "
                 "worker.env, whose password can do anything to the run and cannot be revoked. Give that only to "
                 "machines that you trust, or train with --listen in place of --redis."
             ) from error
-        hashes |= {order.name: order.hashed} if order.hashed else {}
+        hashes |= {change.name: change.hashed} if change.hashed else {}
         try:
             with atomic_write(self._path, mode=0o600) as file:
-                file.write(_Saved(hashes=hashes).encode())
+                file.write(_InvitesFile(hashes=hashes).encode())
         except OSError as error:
             raise UserError(f"Cannot write {self._path}: {brief(error)}. Free some space, and try again.") from error
         self.hashes = hashes

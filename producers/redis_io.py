@@ -184,7 +184,7 @@ class RedisIO:
             self._channel.send(outgoing)
         self._coordinator.confirm_receipts(len(outgoing.receipts))
         if outgoing.summary:
-            rq_view.mirror(self._channel.client, outgoing.summary)
+            rq_view.update_registry(self._channel.client, outgoing.summary)
             self._apply_stop_request()
             if self._redis_down:
                 log.info("Redis is back.")

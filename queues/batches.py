@@ -19,7 +19,7 @@ class Tally:
     outcomes: Counter[str] = field(default_factory=Counter)
 
     def add(self, experience: Experience) -> None:
-        """Count one group."""
+        """Add one group's samples, rewards, lengths and outcomes to the totals."""
         self.groups += 1
         self.samples += len(experience.rewards)
         self.reward += sum(experience.rewards)
@@ -46,7 +46,7 @@ class Ending:
     state: State
     reason: str
     evaluate: bool = True
-    """False when nobody should be kept waiting for a last evaluation."""
+    """Whether to run a last evaluation before the run ends."""
 
     @classmethod
     def failure(cls, reason: str) -> "Ending":

@@ -14,14 +14,14 @@ BLOCK_MS = 500
 FIELD = b"json"
 """The stream field that holds a message."""
 INVITE_FIELD = b"order"
-"""The one that holds an order, in the inbox."""
+"""The inbox's field that holds an `InviteChange`."""
 
 OUTAGE_ERRORS = (RedisError, OSError)
 Fields = dict[bytes, bytes]
 
 
 def connect(url: str) -> Redis:
-    """A client that does not retry by itself, since a retried XADD may add its entry twice."""
+    """Return a Redis client that never retries a command, since a retried XADD may add its entry twice."""
     try:
         return Redis.from_url(url, socket_timeout=TIMEOUT, socket_connect_timeout=5, socket_keepalive=True)
     except ValueError:
@@ -30,16 +30,16 @@ def connect(url: str) -> Redis:
         ) from None
 
 
-def address(url: str) -> str:
-    """The part of a URL that may be shown."""
+def display_address(url: str) -> str:
+    """Return a Redis URL's host and port, or its socket path, without the password."""
     parts = urlsplit(url)
     return parts.netloc.rpartition("@")[2] or parts.path
 
 
 def connect_checked(url: str) -> Redis:
-    """A client of a server that answers and can carry a run."""
+    """Connect to Redis, and raise UserError unless it answers, is 7.0 or later, and will not evict a run's keys."""
     client = connect(url)
-    where = f"Redis at {address(url)}"
+    where = f"Redis at {display_address(url)}"
     try:
         client.ping()
     except AuthenticationError:
@@ -60,7 +60,10 @@ def connect_checked(url: str) -> Redis:
 
 
 def read_streams(client: Redis, cursors: dict[str, bytes], count: int | None = None) -> Iterator[tuple[str, Fields]]:
-    """The entries after each stream's cursor, all as of one moment. Moves the cursors."""
+    """Wait briefly for entries past each stream's cursor, and yield each as (stream key, fields).
+
+    All the streams are read in one XREAD. `cursors` is advanced in place to each entry's id as it is yielded.
+    """
     streams: Any = cursors
     reply: Any = client.xread(streams, count=count, block=BLOCK_MS)
     for key, entries in reply.items() if isinstance(reply, Mapping) else reply or ():
@@ -71,6 +74,6 @@ def read_streams(client: Redis, cursors: dict[str, bytes], count: int | None = N
 
 
 def next_entry_id(entry_id: bytes) -> str:
-    """The smallest stream id above `entry_id`."""
+    """Return the smallest stream id above `entry_id`."""
     time, _, sequence = entry_id.decode().partition("-")
     return f"{time}-{int(sequence or 0) + 1}"

@@ -1,4 +1,7 @@
-"""An invite as a Redis user, which can do a worker's part in one run and nothing else."""
+"""The Redis ACL user behind each invite, which may act as a worker in one run and do nothing else.
+
+A credential is an invite's name, or OPERATOR for workers that use the run's own Redis URL.
+"""
 
 import hashlib
 import re
@@ -8,11 +11,12 @@ from redis import Redis
 from russet.errors import UserError
 from russet.queues.keys import OPERATOR, Keys
 
-NAME = r"[a-z0-9][a-z0-9_-]{0,23}"
+NAME_PATTERN = r"[a-z0-9][a-z0-9_-]{0,23}"
 
 
-def checked_name(name: str) -> str:
-    if not re.fullmatch(NAME, name := name.lower()) or name == OPERATOR:
+def parse_invite_name(name: str) -> str:
+    """Return an invite's name in lower case. Raises UserError if it is malformed or reserved."""
+    if not re.fullmatch(NAME_PATTERN, name := name.lower()) or name == OPERATOR:
         raise UserError(
             f"An invite's name is up to 24 letters, digits, - and _, and is not {OPERATOR}. Choose another."
         )
@@ -20,23 +24,26 @@ def checked_name(name: str) -> str:
 
 
 def user_name(run: str, credential: str) -> str:
+    """Return the name of the Redis ACL user for one invite to a run."""
     return f"russet.{run}.{credential}"
 
 
-def invited_as(client: Redis) -> tuple[str, str] | None:
-    """The run and the credential, if this client holds an invite."""
-    found = re.fullmatch(rf"russet\.([^.]+)\.({NAME})", client.get_connection_kwargs().get("username") or "")
+def invite_of(client: Redis) -> tuple[str, str] | None:
+    """Return (run id, invite name) if the client logs in as an invite's user, and otherwise None."""
+    found = re.fullmatch(rf"russet\.([^.]+)\.({NAME_PATTERN})", client.get_connection_kwargs().get("username") or "")
     return (found[1], found[2]) if found else None
 
 
 def password_hash(password: str) -> str:
+    """Return the SHA-256 hex digest by which ACL SETUSER takes a password."""
     return hashlib.sha256(password.encode()).hexdigest()
 
 
 def create_user(client: Redis, run: str, credential: str, hashed: str) -> None:
+    """Create or reset an invite's ACL user, limited to reading the run's head and using its own streams."""
     keys = Keys(run)
-    jobs, records, receipts = (keys.of(credential, f"{kind}:*") for kind in ("jobs", "records", "receipts"))
-    # Each bracket ties commands to keys, so no command reaches a key that only another one needs.
+    jobs, records, receipts = (keys.for_credential(credential, f"{kind}:*") for kind in ("jobs", "records", "receipts"))
+    # Each ACL selector ties its commands to its keys, so no command reaches a key that only another one needs.
     selectors = [
         f"(+xread +xrevrange %R~{keys.head} %R~{jobs} %R~{receipts})",
         f"(+xtrim %W~{jobs} %W~{receipts})",
@@ -50,7 +57,7 @@ def create_user(client: Redis, run: str, credential: str, hashed: str) -> None:
 
 
 def revoke_user(client: Redis, run: str, credential: str) -> None:
-    """Close the credential's connections, and delete all that it wrote."""
+    """Delete an invite's ACL user, which closes its connections, and then all of its keys."""
     client.acl_deluser(user_name(run, credential))
-    for key in client.scan_iter(Keys(run).of(credential, "*"), count=1000):
+    for key in client.scan_iter(Keys(run).for_credential(credential, "*"), count=1000):
         client.unlink(key)

@@ -1,4 +1,4 @@
-"""An invite: all that a machine needs to join a run, as one word to paste."""
+"""Invites, and the tokens that carry them: one string to paste into `russet join`."""
 
 import base64
 import ssl
@@ -13,10 +13,12 @@ from russet.queues.credentials import user_name
 from russet.queues.messages import Identifier, Message
 
 PREFIX = "russet-"
-LONGEST = 20_000
+MAX_TOKEN_CHARS = 20_000
 
 
 class Invite(Message):
+    """All that a machine needs to join a run as a worker: the Redis's address, a login, and what to trust."""
+
     run: Identifier
     name: Identifier
     password: Identifier
@@ -24,13 +26,14 @@ class Invite(Message):
     tls: bool
     database: int = 0
     certificate: str | None = None
-    """Base64 of the one to trust beside the system's."""
+    """The server's certificate, as base64 of DER, to trust in addition to the system's authorities."""
 
     def token(self) -> str:
+        """Encode the invite as one URL-safe string, which `read_invite` decodes."""
         return PREFIX + base64.urlsafe_b64encode(self.encode()).decode().rstrip("=")
 
     def url(self, folder: Path) -> str:
-        """Its Redis URL, which names a copy of the certificate that this writes in `folder`."""
+        """Return the Redis URL that logs in with this invite. Its certificate, if any, is written into `folder`."""
         url = f"redis{'s' * self.tls}://{user_name(self.run, self.name)}:{self.password}@{self.address}/{self.database}"
         if not self.certificate:
             return url
@@ -41,8 +44,8 @@ class Invite(Message):
 
 
 def read_invite(text: str) -> Invite:
-    """From the word alone or the whole line, also if a mail program has wrapped it."""
-    body = "".join(text[:LONGEST].split()).removeprefix("russetjoin").strip("'\"`")
+    """Decode an invite from its token or the whole `russet join` line, even if quoted or wrapped by a mail program."""
+    body = "".join(text[:MAX_TOKEN_CHARS].split()).removeprefix("russetjoin").strip("'\"`")
     try:
         if not body.startswith(PREFIX):
             raise ValueError
@@ -56,5 +59,6 @@ def read_invite(text: str) -> Invite:
 
 
 def pack_certificate(pem: str) -> str:
+    """Return the first certificate in a PEM text as base64 of DER, the form that an invite carries."""
     first = pem[pem.index(ssl.PEM_HEADER) : pem.index(ssl.PEM_FOOTER) + len(ssl.PEM_FOOTER)]
     return base64.b64encode(ssl.PEM_cert_to_DER_cert(first)).decode()

@@ -5,70 +5,80 @@ from dataclasses import dataclass
 OPERATOR = "operator"
 """The credential of workers that hold the run's own Redis URL."""
 RUNS = "russet:runs"
-"""Each run in this Redis, scored by the Unix time at which its trainer last wrote."""
-LISTED_FOR = 86_400
+"""A sorted set of the runs in this Redis, each scored by the Unix time at which its trainer last wrote."""
+LISTED_SECONDS = 86_400
+"""How long a run stays in RUNS after its trainer's last write."""
 
 
 def credential_of(worker: str) -> str:
-    """An invited worker's id is its invite's name, a dot, and the rest. No other id has a dot."""
+    """Return the invite's name that starts a worker's id (`ada` in `ada.laptop`), or OPERATOR if the id has no dot."""
     name, dot, _ = worker.partition(".")
     return name if dot else OPERATOR
 
 
 @dataclass(frozen=True)
 class Keys:
+    """The names of one run's Redis keys. Each property and method returns one name."""
+
     run: str
 
     def _key(self, name: str) -> str:
         return f"russet:{{{self.run}}}:{name}"
 
     @property
-    def everything(self) -> str:
-        return self._key("*")
-
-    @property
     def term(self) -> str:
+        """The key that holds the number of the term that owns the run."""
         return self._key("term")
 
     @property
     def alive(self) -> str:
-        """Expires when the trainer stops renewing it."""
+        """The key that exists while a trainer is running. It expires unless the trainer renews it."""
         return self._key("alive")
 
     @property
     def head(self) -> str:
-        """A stream of one entry, so that a blocked reader wakes when it changes."""
+        """The stream that holds the run's head. It has one entry, and is a stream so that readers can block on it."""
         return self._key("head")
 
     @property
     def summary(self) -> str:
+        """The key that holds the run's `Summary`."""
         return self._key("summary")
 
     @property
     def stop(self) -> str:
+        """The key in which `russet stop` puts "now" or "drain"."""
         return self._key("stop")
 
     @property
     def inbox(self) -> str:
+        """The stream of commands' requests to the trainer: prompt chunks and invite changes."""
         return self._key("inbox")
 
-    def reply(self, batch: str) -> str:
-        return self._key(f"reply:{batch}")
+    def reply(self, request_id: str) -> str:
+        """The list that holds the trainer's replies to one command's request."""
+        return self._key(f"reply:{request_id}")
 
-    def of(self, credential: str, name: str) -> str:
+    def for_credential(self, credential: str, name: str) -> str:
+        """A key under one credential's prefix. An invite may write only there."""
         return self._key(f"c:{credential}:{name}")
 
     def heartbeats(self, credential: str = OPERATOR) -> str:
-        return self.of(credential, "heartbeats")
+        """The stream to which all of one credential's workers send their heartbeats."""
+        return self.for_credential(credential, "heartbeats")
 
     def account(self, credential: str) -> str:
-        return self.of(credential, "account")
+        """The key that holds one invite's `Account`."""
+        return self.for_credential(credential, "account")
 
     def jobs(self, worker: str) -> str:
-        return self.of(credential_of(worker), f"jobs:{worker}")
+        """The stream of jobs from the trainer to one worker."""
+        return self.for_credential(credential_of(worker), f"jobs:{worker}")
 
     def records(self, worker: str) -> str:
-        return self.of(credential_of(worker), f"records:{worker}")
+        """The stream of finished groups from one worker to the trainer."""
+        return self.for_credential(credential_of(worker), f"records:{worker}")
 
     def receipts(self, worker: str) -> str:
-        return self.of(credential_of(worker), f"receipts:{worker}")
+        """The stream that tells one worker what became of its records."""
+        return self.for_credential(credential_of(worker), f"receipts:{worker}")

@@ -20,11 +20,13 @@ class Queue(rq.Queue):
 
     @property
     def count(self) -> int:
+        """The number of prompts waiting in the run, or rq's own job count if no run has this name."""
         summary: Any = self.connection.get(Keys(self.name).summary)
         return Summary.decode(summary).prompts.waiting if summary else super().count
 
 
-def mirror(client: Redis, summary: Summary) -> None:
+def update_registry(client: Redis, summary: Summary) -> None:
+    """List a live run and its present workers in rq's registry, for `rq info`, and unlist those that are gone."""
     running = summary.state == "running"
     pipe = client.pipeline(transaction=False)
     (pipe.sadd if running else pipe.srem)(Queue.redis_queues_keys, Queue.redis_queue_namespace_prefix + summary.run)
@@ -38,6 +40,7 @@ def mirror(client: Redis, summary: Summary) -> None:
             fields: dict[Any, Any] = {
                 "queues": summary.run,
                 "hostname": worker.host if worker.host.isprintable() else "",
+                # `rq info` prints this field beside the host, so it is used to show the engine.
                 "ip_address": worker.engine if worker.engine.isalnum() else "starting",
                 "pid": worker.pid,
                 "state": "busy" if worker.leases else "idle",
@@ -50,4 +53,5 @@ def mirror(client: Redis, summary: Summary) -> None:
 
 
 def live_runs(client: Redis) -> list[str]:
+    """Return the sorted ids of the runs in this Redis whose trainer is alive."""
     return sorted(queue.name for queue in Queue.all(client) if client.exists(Keys(queue.name).alive))

@@ -1,4 +1,4 @@
-"""Where a run stands: the content of summary.json, and of the copy in Redis."""
+"""The schema of a run's summary, as kept in summary.json and in Redis, and of a line of metrics.jsonl."""
 
 from collections import defaultdict
 from typing import Literal
@@ -11,10 +11,12 @@ from russet.queues.verdicts import DROPS
 
 Activity = Literal["starting", "waiting for groups", "training", "evaluating", "checkpointing", "exporting", "ended"]
 PHASES = ("training", "waiting", "idle", "evaluating", "checkpointing", "other")
-"""Of the trainer's time. It is `waiting` for groups when there are prompts, and `idle` when there are none."""
+"""What the trainer's time is counted under. Without a batch it is `waiting` if there are prompts, and else `idle`."""
 
 
 class PromptCounts(BaseModel):
+    """How many prompts were enqueued, and how many of them are in each state. The states add up to `enqueued`."""
+
     enqueued: int = 0
     waiting: int = 0
     in_flight: int = 0
@@ -24,6 +26,8 @@ class PromptCounts(BaseModel):
 
 
 class WorkerSummary(BaseModel):
+    """One worker's totals over the run, and its state at its last heartbeat."""
+
     id: str
     name: str
     engine: str = ""
@@ -32,7 +36,9 @@ class WorkerSummary(BaseModel):
     tokens: int = 0
     """Tokens sampled, evaluation included."""
     receipts: dict[str, int] = Field(default_factory=dict)
+    """How many of its groups got each verdict."""
     withdrawn: int = 0
+    """Leases that the trainer took back from it."""
     details: dict[str, str] = Field(default_factory=dict)
     """The last reason given for each kind of drop, and for a withdrawal."""
     present: bool = False
@@ -43,33 +49,38 @@ class WorkerSummary(BaseModel):
     pid: int = 0
     memory: int | None = None
     update_delay: float | None = None
-    """Seconds from the publishing of its version until it reported holding it."""
+    """Seconds between its version being published and the worker reporting that it had loaded it."""
     seen_at: float = 0.0
     """When it was last present, in Unix time."""
 
 
 class Standing(BaseModel):
-    """How an invite, or one of the operator's workers, has done in verification."""
+    """The audit record of one invite, or of one of the operator's workers."""
 
     name: str
     verified: int = 0
+    """Audits passed."""
     conclusive: int = 0
+    """Those of the passed audits that could judge the log-probabilities."""
     failed: int = 0
     streak: int = 0
     """Conclusive passes since the last failure."""
     strikes: int = 0
+    """Failures that count towards a quarantine. A long enough streak clears them."""
     last_failure: str | None = None
     quarantined: bool = False
 
 
 class Account(Message):
-    """All that one credential may know of a run's summary."""
+    """The part of a run's summary that one credential may read: its own workers, and their audit records."""
 
     workers: list[WorkerSummary] = Field(default_factory=list)
     standings: list[Standing] = Field(default_factory=list)
 
 
 class Score(BaseModel):
+    """The result of one evaluation on the held-out prompts."""
+
     step: int
     version: int
     score: float
@@ -79,13 +90,15 @@ class Score(BaseModel):
 
 
 class StoredVersion(BaseModel):
+    """One anchor or delta that the store holds, and its size."""
+
     version: int
     kind: Literal["anchor", "delta"]
     bytes: int
 
 
 class Work(BaseModel):
-    """Work done. Unlike the prompt counts, these do not return to the checkpoint on a resume."""
+    """Totals of the work done over all terms. Unlike `PromptCounts`, a resume does not roll them back."""
 
     trained: int = 0
     flat: int = 0
@@ -96,23 +109,26 @@ class Work(BaseModel):
 
 
 class Recent(BaseModel):
-    """The last few dozen groups and the last few minutes: the evidence for a diagnosis."""
+    """Statistics of the last few dozen groups and the last few minutes, from which `russet status` diagnoses a run."""
 
     groups: int = 0
-    """Accepted, whether flat or not."""
+    """Groups accepted, whether flat or not."""
     flat: int = 0
     flat_reward: float = 0.0
+    """The mean reward of the flat groups."""
     cut_off: float = 0.0
     """Share of samples that were cut at the limit and earned nothing."""
     dropped: dict[str, int] = Field(default_factory=dict)
     mismatch: float | None = None
-    """The last `fresh_mismatch` that there was."""
+    """The latest step's `fresh_mismatch`, among the steps that had one."""
     blamed: str | None = None
-    """The last failed verification, while most workers are failing theirs."""
+    """The reason for the last failed audit. Set only while most workers fail, which points at the run itself."""
     seconds: float = 0.0
-    """How much time the next two rest on."""
+    """The length of time over which `trainer_waiting` and `workers_idle` were measured."""
     trainer_waiting: float = 0.0
+    """The share of that time in which the trainer waited for groups."""
     workers_idle: float = 0.0
+    """The mean share of the workers that had no work."""
 
 
 class StepMetrics(BaseModel):
@@ -129,23 +145,32 @@ class StepMetrics(BaseModel):
     length: float
     truncated: float
     staleness: float
+    """The mean age, in steps, of the weights that the groups were sampled from."""
     loss: float
     grad_norm: float
     entropy: float
+    """Minus the workers' mean log-probability of the sampled tokens."""
     masked_share: float
+    """The share of tokens that the loss masked."""
     mismatch: float
+    """The mean distance between the workers' log-probabilities and the trainer's."""
     fresh_mismatch: float | None = None
     """The mismatch over groups that were sampled from the very weights that the step began with."""
     learning_rate: float = 0.0
     kl: float | None = None
+    """The KL by which the whole update moved the policy, before the KL budget scaled it down."""
     step_share: float = 1.0
+    """The share of the update that the KL budget kept."""
     kl_to_start: float | None = None
+    """With a KL penalty, the mean KL to the starting model."""
     tokens_per_second: float = 0.0
     seconds: dict[str, float]
     prompt_ids: list[int]
 
 
 class Summary(Message):
+    """A run's whole public state: its progress, workers and scores. The status, report and metrics come from it."""
+
     run: str
     term: int = 0
     updated_at: str = ""
@@ -168,7 +193,7 @@ class Summary(Message):
     metrics_url: str | None = None
 
     def without_trainer(self) -> "Summary":
-        """This summary, given that no trainer is alive to keep it current."""
+        """Return the summary to show when no trainer is alive: a running run is interrupted, and its workers absent."""
         if self.state != "running":
             return self
         return self.model_copy(
@@ -180,8 +205,8 @@ class Summary(Message):
         )
 
 
-def accounts(summary: Summary) -> dict[str, Account]:
-    """By credential."""
+def accounts_by_credential(summary: Summary) -> dict[str, Account]:
+    """Split a summary's workers and audit records into one `Account` for each credential that has had a worker."""
     found: dict[str, Account] = defaultdict(Account)
     for worker in summary.workers:
         found[credential_of(worker.id)].workers.append(worker)

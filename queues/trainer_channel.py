@@ -1,4 +1,4 @@
-"""The trainer's side of Redis. Every write is refused once a later term has claimed the run."""
+"""The trainer's side of Redis. The term is a fencing token: once a later one claims the run, this one cannot write."""
 
 import time
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from redis import Redis, WatchError
 from redis.client import Pipeline
 
 from russet.queues.connection import FIELD, INVITE_FIELD, read_streams
-from russet.queues.keys import LISTED_FOR, OPERATOR, RUNS, Keys, credential_of
+from russet.queues.keys import LISTED_SECONDS, OPERATOR, RUNS, Keys, credential_of
 from russet.queues.messages import (
     MAX_WORKER_MESSAGE_BYTES,
     Head,
@@ -22,15 +22,17 @@ from russet.queues.messages import (
     Reply,
     Unreadable,
 )
-from russet.queues.summary import Summary, accounts
+from russet.queues.summary import Summary, accounts_by_credential
 
 ALIVE_TTL = 20
-READ_AT_ONCE = 256
-KEPT_JOBS = 32
-"""A job trimmed before its worker reads it is noticed from the heartbeat, and reissued."""
-KEPT_RECEIPTS = 1000
+"""Seconds after the trainer's last summary at which it counts as dead."""
+READ_BATCH = 256
+"""The most entries that one read takes from each stream."""
+MAX_JOBS = 32
+"""The length limit of a job stream. A job that is trimmed unread shows in the heartbeat, and is reissued."""
+MAX_RECEIPTS = 1000
 WORKER_TTL = 86_400
-"""Seconds that a departed worker's streams stay."""
+"""Seconds after their last write at which a worker's job and receipt streams expire."""
 
 
 class Superseded(Exception):
@@ -38,18 +40,23 @@ class Superseded(Exception):
 
 
 class RunKeysLost(Exception):
-    """Redis has lost the run's keys."""
+    """Redis does not hold this term's claim, as after it restarts empty. Call `claim`, and send the head again."""
 
 
 @dataclass
 class Incoming:
+    """What one read brought from the workers."""
+
     records: list[tuple[str, bytes, bytes]] = field(default_factory=list)
-    """Worker, header and arrays."""
+    """Each record as (worker id, JSON header, arrays), still unparsed."""
     heartbeats: dict[str, Heartbeat] = field(default_factory=dict)
+    """The latest heartbeat of each worker, by worker id."""
 
 
 @dataclass
 class Outgoing:
+    """What the trainer sends in one transaction. Each job and receipt is paired with its worker's id."""
+
     jobs: list[tuple[str, Job]] = field(default_factory=list)
     receipts: list[tuple[str, Receipt]] = field(default_factory=list)
     head: Head | None = None
@@ -57,16 +64,23 @@ class Outgoing:
 
 
 class TrainerChannel:
+    """One term's access to its run in Redis: it reads workers' streams and the inbox, and writes all the rest.
+
+    It owns the read cursors, and has no lock. In `RedisIO`, one thread calls `receive` and `delete_received`, another
+    `receive_inbox` and `reply`, and `claim` and `send` are called under one lock. A write raises Superseded or
+    RunKeysLost if Redis's term is not this one.
+    """
+
     def __init__(self, client: Redis, run: str, term: int) -> None:
         self.client = client
         self._keys = Keys(run)
         self._term = term
         self._cursors: dict[str, bytes] = {}
-        self._read: dict[str, list[bytes]] = {}
-        self._inbox = {self._keys.inbox: b"0"}
+        self._undeleted: dict[str, list[bytes]] = {}
+        self._inbox_cursor = {self._keys.inbox: b"0"}
 
     def claim(self) -> None:
-        """Take the run for this term, or take it again after Redis was emptied."""
+        """Record this term as the run's owner, at the start or after Redis lost its keys. Raises Superseded."""
         with self.client.pipeline() as pipe:
             if self._watch_term(pipe) != self._term:
                 pipe.multi()
@@ -74,58 +88,70 @@ class TrainerChannel:
                 # A request to stop an earlier term is not meant for this one.
                 pipe.delete(self._keys.stop, self._keys.heartbeats())
                 pipe.execute()
-                # Entry ids come from the server's clock, and a new server's may be behind.
-                self._cursors, self._inbox = {}, {self._keys.inbox: b"0"}
+                # Read from the start: entry ids come from the server's clock, and a new server's may be behind.
+                self._cursors = {}
+                self._inbox_cursor = {self._keys.inbox: b"0"}
 
     def receive(self, workers: Iterable[str], invites: Iterable[str] = ()) -> Incoming:
-        """Wait briefly for these workers' records, and for the operator's and these invites' heartbeats."""
-        senders = {self._keys.records(worker): worker for worker in workers}
-        beating = {self._keys.heartbeats(credential): credential for credential in (OPERATOR, *invites)}
-        cursors = self._cursors = {key: self._cursors.get(key, b"0") for key in [*senders, *beating]}
+        """Wait briefly for new records from `workers`, and for heartbeats from the operator's workers and `invites`.
+
+        The entries stay in Redis until `delete_received`.
+        """
+        record_streams = {self._keys.records(worker): worker for worker in workers}
+        heartbeat_streams = {self._keys.heartbeats(credential): credential for credential in (OPERATOR, *invites)}
+        cursors = self._cursors = {key: self._cursors.get(key, b"0") for key in [*record_streams, *heartbeat_streams]}
         incoming = Incoming()
-        for key, fields in read_streams(self.client, cursors, READ_AT_ONCE):
-            self._read.setdefault(key, []).append(cursors[key])
+        for key, fields in read_streams(self.client, cursors, READ_BATCH):
+            self._undeleted.setdefault(key, []).append(cursors[key])
             message = fields.get(FIELD, b"")
-            if key in senders:
-                incoming.records.append((senders[key], message, fields.get(b"arrays", b"")))
+            if key in record_streams:
+                incoming.records.append((record_streams[key], message, fields.get(b"arrays", b"")))
                 continue
             try:
                 heartbeat = Heartbeat.decode(message[:MAX_WORKER_MESSAGE_BYTES])
             except Unreadable:
-                continue  # It names nobody to answer. A worker of another format cannot read the head, and says so.
-            if credential_of(heartbeat.worker) == beating[key] and not heartbeat.worker.startswith(f"{OPERATOR}."):
+                continue  # A worker of another format cannot read the head either, and reports that itself.
+            # An invite may write only to its own stream, so this stops it from speaking for another's worker.
+            if credential_of(heartbeat.worker) == heartbeat_streams[key] and not heartbeat.worker.startswith(
+                f"{OPERATOR}."
+            ):
                 incoming.heartbeats[heartbeat.worker] = heartbeat
-        # A heartbeat that is ahead of its worker's records would make them look lost.
-        for key, worker in senders.items():
-            if len(self._read.get(key, ())) >= READ_AT_ONCE:
+        # A full batch means that more records wait. Drop that worker's heartbeat, which would make them look lost.
+        for key, worker in record_streams.items():
+            if len(self._undeleted.get(key, ())) >= READ_BATCH:
                 incoming.heartbeats.pop(worker, None)
         return incoming
 
     def delete_received(self) -> None:
-        """Delete what `receive` has returned."""
-        if self._read:
-            entries, self._read = self._read, {}
+        """Delete from Redis the entries that `receive` has returned since the last call."""
+        if self._undeleted:
+            entries, self._undeleted = self._undeleted, {}
             self._write(deleted=entries)
 
     def send(self, outgoing: Outgoing) -> None:
+        """Write the jobs, receipts, head and summary in one transaction. A summary also keeps the run listed."""
         self._write(outgoing)
         if outgoing.summary:
-            # Apart from the rest, since this key is in another cluster slot.
-            pipe, now = self.client.pipeline(transaction=False), time.time()
+            # The list of runs is in another cluster slot, so it cannot be part of the transaction.
+            pipe = self.client.pipeline(transaction=False)
+            now = time.time()
             pipe.zadd(RUNS, {self._keys.run: now})
-            pipe.zremrangebyscore(RUNS, 0, now - LISTED_FOR)
+            pipe.zremrangebyscore(RUNS, 0, now - LISTED_SECONDS)
             pipe.execute()
 
     def stop_request(self) -> str | None:
+        """Return "now" or "drain" if `russet stop` has been run during this term, and otherwise None."""
         request: Any = self.client.get(self._keys.stop)
         return None if request is None else str(request.decode())
 
     def receive_inbox(self) -> list[PromptChunk | InviteChange]:
+        """Wait briefly for commands' requests, and delete from the inbox those that it returns."""
         messages: list[PromptChunk | InviteChange] = []
-        inbox, ids = self._inbox, []
-        for key, fields in read_streams(self.client, inbox):
-            ids.append(inbox[key])
-            with suppress(Unreadable):  # Its sender cannot read the head either, and says so.
+        cursor = self._inbox_cursor
+        ids = []
+        for key, fields in read_streams(self.client, cursor):
+            ids.append(cursor[key])
+            with suppress(Unreadable):  # A command of another format cannot read the head either, and reports that.
                 messages.append(
                     InviteChange.decode(fields[INVITE_FIELD])
                     if INVITE_FIELD in fields
@@ -135,14 +161,16 @@ class TrainerChannel:
             self._write(deleted={self._keys.inbox: ids})
         return messages
 
-    def reply(self, batch: str, reply: Reply) -> None:
-        key = self._keys.reply(batch)
+    def reply(self, request_id: str, reply: Reply) -> None:
+        """Send a reply to the command that is waiting on this request id."""
+        key = self._keys.reply(request_id)
         pipe = self.client.pipeline()
         pipe.rpush(key, reply.encode())
         pipe.expire(key, 600)
         pipe.execute()
 
     def _watch_term(self, pipe: Pipeline) -> int | None:
+        """WATCH the run's term key, and return its value if it has one. Raises Superseded if it is a later term."""
         pipe.watch(self._keys.term)
         term: Any = pipe.get(self._keys.term)
         if term is not None and int(term) > self._term:
@@ -150,6 +178,7 @@ class TrainerChannel:
         return None if term is None else int(term)
 
     def _write(self, outgoing: Outgoing | None = None, deleted: dict[str, list[bytes]] | None = None) -> None:
+        """Send `outgoing` and delete the stream entries in `deleted`, atomically, if this term still owns the run."""
         keys = self._keys
         with self.client.pipeline() as pipe:
             if self._watch_term(pipe) != self._term:
@@ -158,26 +187,27 @@ class TrainerChannel:
             for key, ids in (deleted or {}).items():
                 pipe.xdel(key, *ids)
             if outgoing:
-                posts = [(keys.jobs(worker), job.encode(), KEPT_JOBS) for worker, job in outgoing.jobs]
-                posts += [(keys.receipts(worker), each.encode(), KEPT_RECEIPTS) for worker, each in outgoing.receipts]
-                for key, message, kept in posts:
-                    pipe.xadd(key, {FIELD: message}, maxlen=kept, approximate=False)
+                posts = [(keys.jobs(worker), job.encode(), MAX_JOBS) for worker, job in outgoing.jobs]
+                posts += [(keys.receipts(worker), each.encode(), MAX_RECEIPTS) for worker, each in outgoing.receipts]
+                for key, message, limit in posts:
+                    pipe.xadd(key, {FIELD: message}, maxlen=limit, approximate=False)
                 for key in {key for key, _, _ in posts}:
                     pipe.expire(key, WORKER_TTL)
                 if outgoing.head:
                     pipe.xadd(keys.head, {FIELD: outgoing.head.encode()}, maxlen=1, approximate=False)
                 if outgoing.summary:
                     pipe.set(keys.summary, outgoing.summary.encode())
-                    for credential, account in accounts(outgoing.summary).items():
+                    for credential, account in accounts_by_credential(outgoing.summary).items():
                         if credential in outgoing.summary.invites:
                             pipe.set(keys.account(credential), account.encode())
                     pipe.set(keys.alive, self._term, ex=ALIVE_TTL)
             try:
                 pipe.execute()
             except WatchError:
-                raise RunKeysLost from None  # The claim that follows finds out whether the term moved on instead.
+                raise RunKeysLost from None  # If a later term took the run instead, the next `claim` finds that out.
 
 
 def latest_term(client: Redis, run: str) -> int:
+    """Return the number of the last term that claimed the run in this Redis, or 0 if none has."""
     term: Any = client.get(Keys(run).term)
     return int(term or 0)

@@ -1,9 +1,11 @@
-"""What can become of a group. This one enum feeds receipts, counters and the manual."""
+"""The verdicts that a group can get. This one enum feeds receipts, counters and the manual."""
 
 from enum import StrEnum
 
 
 class Verdict(StrEnum):
+    """What became of a group, as its receipt tells the worker. A new one also needs an entry in MEANINGS."""
+
     TRAINED = "trained"
     FLAT = "flat"
     STALE = "stale"
@@ -19,6 +21,7 @@ class Verdict(StrEnum):
 
 
 DROPS = tuple(verdict for verdict in Verdict if verdict not in (Verdict.TRAINED, Verdict.FLAT))
+"""The verdicts of groups that were discarded."""
 
 MEANINGS = {
     Verdict.TRAINED: "The group was part of a step.",
@@ -37,7 +40,7 @@ MEANINGS = {
 
 
 class Rejected(Exception):
-    """A group that cannot be counted, and why."""
+    """Raised to drop a group. It carries the verdict and the detail for the worker's receipt."""
 
     def __init__(self, verdict: Verdict, detail: str) -> None:
         super().__init__(f"{verdict}: {detail}")

@@ -1,5 +1,6 @@
-"""Checkpoints. One is a numbered folder of tensor shards, and exists once its manifest is written."""
+"""Saving and loading checkpoints. Each is a numbered folder of tensor shards, complete once it has a manifest."""
 
+import hashlib
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -20,24 +21,29 @@ if TYPE_CHECKING:  # A run reads the manifest, and starts its workers, before it
 
 MANIFEST = "manifest.json"
 SHARD_BYTES = 1 << 30
-"""Bounds the host memory that saving from a GPU takes."""
+"""The size limit of a shard, which bounds the host memory that saving from a GPU takes."""
 
 
 class Manifest(Message):
+    """All of a checkpoint but its tensors: the run's progress, its prompt ledger, its scores and its list of shards."""
+
     step: int = 0
     version: int = -1
     ledger: dict[str, Any] = Field(default_factory=dict)
     scores: list[Score] = Field(default_factory=list)
     shards: dict[str, str] = Field(default_factory=dict)
-    """File name to digest."""
+    """Each shard's digest, by file name."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One complete checkpoint on disk."""
+
     folder: Path
     manifest: Manifest
 
     def tensors(self) -> Iterator[tuple[str, "Tensor"]]:
+        """Yield each saved tensor with its name. Raises UserError if a shard is missing or fails its digest."""
         for name, digest in self.manifest.shards.items():
             path = self.folder / name
             if not path.exists() or shard_digest(path) != digest:
@@ -50,14 +56,17 @@ class Checkpoint:
 
 
 class CheckpointFailed(UserError):
-    """The checkpoint before is untouched."""
+    """A new checkpoint could not be written. The previous one is intact."""
 
 
 class Checkpoints:
+    """The folder of a run's checkpoints, which keeps only the newest. Only the training thread saves to it."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
 
     def latest(self) -> Checkpoint | None:
+        """Return the newest complete checkpoint, or None if there is none."""
         for folder in reversed(self._folders()):
             if (folder / MANIFEST).exists():
                 try:
@@ -67,19 +76,25 @@ class Checkpoints:
         return None
 
     def save(self, manifest: Manifest, write: Callable[[Path], list[dict[str, str] | str]]) -> Checkpoint:
-        """Write a new checkpoint, and only then remove the one before. `write` has every rank `write_shards`."""
+        """Write a new checkpoint, and only then remove the earlier ones. Raises CheckpointFailed.
+
+        `write` is given the new folder. It must call `write_shards` on every rank, and return the results.
+        """
         earlier = self._folders()
         for unfinished in (folder for folder in earlier if not (folder / MANIFEST).exists()):
             shutil.rmtree(unfinished)
-        folder, shards = self._root / f"{int(earlier[-1].name) + 1 if earlier else 1:06d}", dict[str, str]()
+        number = int(earlier[-1].name) + 1 if earlier else 1
+        folder = self._root / f"{number:06d}"
+        shards: dict[str, str] = {}
         try:
             folder.mkdir(parents=True)
             for written in write(folder):
                 if isinstance(written, str):
                     raise OSError(written)
                 shards |= written
+            manifest = manifest.model_copy(update={"shards": shards})
             with atomic_write(folder / MANIFEST) as file:
-                file.write((manifest := manifest.model_copy(update={"shards": shards})).encode())
+                file.write(manifest.encode())
             fsync_path(self._root)
         except OSError as error:
             shutil.rmtree(folder, ignore_errors=True)
@@ -92,17 +107,22 @@ class Checkpoints:
         return Checkpoint(folder, manifest)
 
     def _folders(self) -> list[Path]:
+        """Return the numbered folders, complete or not, oldest first."""
         return sorted((path for path in self._root.glob("*") if path.name.isdigit()), key=lambda path: int(path.name))
 
 
 def write_shards(folder: Path, tensors: Mapping[str, "Tensor"], rank: int = 0) -> dict[str, str] | str:
-    """Returns each file's digest, or what went wrong: to raise would leave the other ranks waiting."""
+    """Write one rank's tensors to safetensors files in `folder`, and return each file's digest by name.
+
+    On failure it returns the error's text, since raising would leave the other ranks waiting in a collective.
+    """
     from safetensors.torch import save_file
 
     digests = {}
     try:
-        for index, shard in enumerate(_shards(tensors)):
-            save_file(shard, path := folder / f"shard-{rank:03d}-{index:04d}.safetensors")
+        for index, shard in enumerate(_split_into_shards(tensors)):
+            path = folder / f"shard-{rank:03d}-{index:04d}.safetensors"
+            save_file(shard, path)
             fsync_path(path)
             digests[path.name] = shard_digest(path)
     except (OSError, safetensors.SafetensorError) as error:
@@ -110,21 +130,21 @@ def write_shards(folder: Path, tensors: Mapping[str, "Tensor"], rank: int = 0) -
     return digests
 
 
-def _shards(tensors: Mapping[str, "Tensor"]) -> Iterator[dict[str, "Tensor"]]:
+def _split_into_shards(tensors: Mapping[str, "Tensor"]) -> Iterator[dict[str, "Tensor"]]:
+    """Copy the tensors to the CPU, in groups of at most SHARD_BYTES. A larger tensor gets a group to itself."""
     shard: dict[str, Tensor] = {}
     size = 0
     for key, tensor in tensors.items():
         if shard and size + tensor.nbytes > SHARD_BYTES:
             yield shard
-            shard, size = {}, 0
+            shard = {}
+            size = 0
         shard[key] = tensor.cpu().contiguous()
         size += tensor.nbytes
     yield shard
 
 
 def shard_digest(path: Path) -> str:
-    digest = xxhash.xxh3_128()
+    """Return the hash of a shard file, as the manifest records it."""
     with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

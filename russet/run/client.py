@@ -15,7 +15,7 @@ from russet.errors import UserError
 from russet.queues.client_channel import ClientChannel, Snapshot, snapshot
 from russet.queues.connection import OUTAGE_ERRORS, connect, connect_checked
 from russet.queues.rq_view import live_runs
-from russet.queues.summary import Account, Summary, accounts
+from russet.queues.summary import Account, Summary, accounts_by_credential
 from russet.run.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -229,7 +229,7 @@ def worker_accounts(summary: Summary, name: str | None = None) -> list[Account]:
     `name` keeps only the workers with that credential, id or name, and it is an error if there are none.
     """
     found = []
-    for credential, account in accounts(summary).items():
+    for credential, account in accounts_by_credential(summary).items():
         workers = [worker for worker in account.workers if name in (None, credential, worker.id, worker.name)]
         if workers:
             found.append(account.model_copy(update={"workers": workers}))

@@ -11,7 +11,7 @@ from russet.http.addresses import join_address, split_address
 from russet.producers.invitations import Invitations
 from russet.queues.client_channel import ClientChannel
 from russet.queues.connection import connect
-from russet.queues.credentials import checked_name, password_hash
+from russet.queues.credentials import parse_invite_name, password_hash
 from russet.queues.invites import Invite, pack_certificate
 from russet.queues.messages import InviteChange
 from russet.run.client import FolderClient, RunClient
@@ -33,7 +33,7 @@ def make_invite(run: RunClient, name: str, address: str | None = None) -> Invite
 
     It replaces any earlier invite of that name. `address` overrides the HOST:PORT at which the invite reaches the run.
     """
-    name = checked_name(name)
+    name = parse_invite_name(name)
     channel = run.channel()
     public = _public_address(run, channel)
     address = join_address(*split_address(address)) if address else public.address
@@ -71,7 +71,7 @@ def _public_address(run: RunClient, channel: ClientChannel) -> _PublicAddress:
 
 def revoke_invite(run: RunClient, name: str) -> None:
     """Delete an invite's credential, which cuts off its workers. Through a run's folder, this needs no live trainer."""
-    change = InviteChange(id=secrets.token_hex(8), name=checked_name(name))
+    change = InviteChange(id=secrets.token_hex(8), name=parse_invite_name(name))
     if not isinstance(run, FolderClient) or run.folder.in_use():
         run.channel().change_invite(change)
         return

@@ -10,7 +10,7 @@ from russet.errors import UserError
 from russet.host.redis_server import RedisServer, choose_url
 from russet.producers.invitations import Invitations
 from russet.queues.connection import FIELD, connect
-from russet.queues.credentials import checked_name, password_hash
+from russet.queues.credentials import parse_invite_name, password_hash
 from russet.queues.invites import Invite, read_invite
 from russet.queues.keys import Keys
 from russet.queues.messages import Head, Heartbeat, InviteChange, Job
@@ -112,4 +112,4 @@ def test_an_invite_survives_mail_and_a_cut_one_is_refused():
 @pytest.mark.parametrize("name", ["operator", "a.b", "a*", "a b", "", "x" * 25, "a\n"])
 def test_a_name_cannot_reach_anothers_keys(name):
     with pytest.raises(UserError):
-        checked_name(name)
+        parse_invite_name(name)
