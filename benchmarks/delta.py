@@ -47,7 +47,7 @@ def by_pulse(old: list, new: list, held: list, path: Path) -> int:
     for place, (before, after) in enumerate(zip(old, new, strict=True)):
         for start in range(0, len(before), BLOCK):
             pair = before[start : start + BLOCK], after[start : start + BLOCK]
-            found = np.flatnonzero(pair[0] != pair[1]) if (found := frames.changed(*pair)) is None else found
+            found = np.flatnonzero(pair[0] != pair[1]) if (found := frames.changed_positions(*pair)) is None else found
             gaps = np.diff(found, prepend=0)
             parts += [gaps := gaps.astype(np.min_scalar_type(gaps.max(initial=0))), pair[1][found]]
             layout.append((place, start, gaps.dtype, len(found)))

@@ -100,6 +100,7 @@ class ActorKind:
 
 
 def _make_text_actor(context: ActorContext) -> Actor:
+    """Import the text workload, which is slow, and make its actor."""
     from russet.consumers.text.actor import TextActor
 
     return TextActor(context)

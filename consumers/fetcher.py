@@ -71,6 +71,7 @@ class Fetcher:
                 path.unlink()
 
     def _cache_path(self, anchor: StoredObject) -> Path:
+        """Return the path that an anchor has in the cache, whether or not it is there."""
         return self._cache / f"{anchor.digest}.anchor"
 
     def _download_anchor(self, head: Head, anchor: StoredObject, path: Path) -> None:

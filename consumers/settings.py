@@ -39,11 +39,19 @@ def read_settings() -> Settings:
         memory_bytes=math.ceil(memory_gb * _GB) if memory_gb else None,
         patience=_positive_number("RUSSET_PATIENCE") or 1800,
         cache_bytes=(_positive_number("RUSSET_CACHE_GB") or 20) * _GB,
-        pause_on_battery=os.environ.get("RUSSET_ON_BATTERY") == "pause",
+        pause_on_battery=_pauses_on_battery(),
         allowed=frozenset(os.environ.get("RUSSET_ALLOW", "").replace(",", " ").split()),
         env_path=os.path.abspath(os.path.expanduser(os.environ.get("RUSSET_ENV_PATH", ""))),
         index=os.environ.get("RUSSET_INDEX", "").strip(),
     )
+
+
+def _pauses_on_battery() -> bool:
+    """Parse RUSSET_ON_BATTERY, which is `pause` or `work` in any letter case. Unset or blank means `work`."""
+    text = os.environ.get("RUSSET_ON_BATTERY", "").strip()
+    if text.lower() not in ("", "pause", "work"):
+        raise UserError(f"RUSSET_ON_BATTERY={text} is neither pause nor work. Correct it, or unset it.")
+    return text.lower() == "pause"
 
 
 def _positive_number(variable: str) -> float | None:

@@ -37,13 +37,15 @@ class StagedUpdate:
 
 
 class WeightSync:
-    """Brings `weights` to each version that the run publishes for the spec whose digest is `spec`.
+    """Brings `weights` to each version that the run publishes for the spec with `spec_digest`.
 
     Its own thread downloads and checks one update at a time. The worker's loop writes that update by calling `apply`,
     so the weights never change during a step.
     """
 
-    def __init__(self, weights: Weights, connection: RunConnection, spec: str, scratch: Path, fetcher: Fetcher) -> None:
+    def __init__(
+        self, weights: Weights, connection: RunConnection, spec_digest: str, scratch: Path, fetcher: Fetcher
+    ) -> None:
         self.version: int | None = None
         """The version that the weights hold."""
         self.reference: Reference | None = None
@@ -52,7 +54,7 @@ class WeightSync:
         """While this is set, no download starts."""
         self._weights = weights
         self._connection = connection
-        self._spec = spec
+        self._spec_digest = spec_digest
         self._scratch = scratch
         self._fetcher = fetcher
         self._digest: str | None = None
@@ -96,7 +98,7 @@ class WeightSync:
             head = self._connection.head
             if self._staged or self.paused or head is None:
                 continue
-            if head.version in (None, self.version) or head.spec.digest != self._spec:
+            if head.version in (None, self.version) or head.spec.digest != self._spec_digest:
                 continue
             try:
                 self._staged = self._stage_next(head)

@@ -8,6 +8,8 @@ from russet.sections import Section
 
 
 class EnvSection(Section):
+    """Which environment the run uses, where it runs, and how it grades."""
+
     name: str
     """The environment: `quickstart`, `gsm8k`, `math`, `search`, or your own as `module:object` or an entry point."""
     path: str = ""

@@ -58,6 +58,7 @@ class _Extensible(BaseModel):
 
     @model_serializer(mode="wrap")
     def _leave_out_unused_fields(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Serialise the model without the fields that are newer than 0.1.0 and at their defaults."""
         fields: dict[str, Any] = dump(self)
         for name, info in type(self).model_fields.items():
             if name not in self._first_fields and getattr(self, name) == info.get_default(call_default_factory=True):
@@ -143,7 +144,7 @@ class Environment:
 
 
 @runtime_checkable
-class Generates(Protocol):
+class PromptGenerator(Protocol):
     """An environment that makes its own prompts, and so needs no prompt file."""
 
     def generate(self, held_out: bool, seed: int) -> Iterator[Prompt]:

@@ -133,7 +133,7 @@ class TokenEnv:
             raise ForgedTranscript("it ends where the environment replies")
         return grades
 
-    def pieces(self, transcript: Transcript) -> list[dict[str, str]]:
+    def decode_messages(self, transcript: Transcript) -> list[dict[str, str]]:
         """Decode a transcript into messages, with role `assistant` for the model's turns and `environment` between."""
         spans = itertools.groupby(zip(transcript.tokens, transcript.mask, strict=True), lambda pair: pair[1])
         return [

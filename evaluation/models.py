@@ -110,7 +110,7 @@ def _sample_locally(fetch: Callable[[Path], Model], task: EvalTask) -> FinishedG
         attempts = []
         for row in rollout.rows:
             if row.result:
-                turns = model.token_env.pieces(Transcript(row.tokens, row.mask))
+                turns = model.token_env.decode_messages(Transcript(row.tokens, row.mask))
                 attempts.append(Attempt(row.result.grade, row.result.stop == "length", turns))
         yield rollout.task.lease, attempts
 

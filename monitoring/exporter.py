@@ -159,6 +159,7 @@ class _Collector:
     take_snapshot: Callable[[], Snapshot]
 
     def collect(self) -> Sequence[Metric]:
+        """Take a snapshot, and return its metrics."""
         return metric_families(self.take_snapshot(), time.time())
 
 

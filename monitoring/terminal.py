@@ -32,6 +32,7 @@ class _TolerantStream:
         return len(text)
 
     def flush(self) -> None:
+        """Flush the stream, ignoring a reader that has gone away."""
         with self._discard_on_error():
             self._stream.flush()
 
@@ -71,7 +72,7 @@ def duration(seconds: float) -> str:
     return f"{minutes}m {seconds:02d}s" if minutes else f"{seconds}s"
 
 
-class Notices(logging.Handler):
+class ConsoleHandler(logging.Handler):
     """A logging handler that prints each message as a plain line, above any live display on the same console."""
 
     def __init__(self, target: Console) -> None:

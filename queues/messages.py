@@ -94,6 +94,7 @@ class Spec(Message):
 
     @model_serializer(mode="wrap")
     def _leave_out_unused_features(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Serialise the spec without the keys that are newer than 0.1.0 and at their defaults."""
         return without_unused_features(self, dump(self))
 
 

@@ -1,6 +1,5 @@
 """Saving and loading checkpoints. Each is a numbered folder of tensor shards, complete once it has a manifest."""
 
-import hashlib
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,13 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import safetensors
-import xxhash
 from pydantic import Field
 
 from russet.errors import UserError, brief
 from russet.files.atomic import atomic_write, fsync_path
 from russet.queues.messages import Message, Unreadable
 from russet.queues.summary import Score
+from russet.weights.downloads import file_digest
 
 if TYPE_CHECKING:  # A run reads the manifest, and starts its workers, before it spends seconds importing torch.
     from torch import Tensor
@@ -46,7 +45,7 @@ class Checkpoint:
         """Yield each saved tensor with its name. Raises UserError if a shard is missing or fails its digest."""
         for name, digest in self.manifest.shards.items():
             path = self.folder / name
-            if not path.exists() or shard_digest(path) != digest:
+            if not path.exists() or file_digest(path) != digest:
                 raise UserError(
                     f"{path} is missing or damaged. Restore it from a copy, or start again in another --dir."
                 )
@@ -124,7 +123,7 @@ def write_shards(folder: Path, tensors: Mapping[str, "Tensor"], rank: int = 0) -
             path = folder / f"shard-{rank:03d}-{index:04d}.safetensors"
             save_file(shard, path)
             fsync_path(path)
-            digests[path.name] = shard_digest(path)
+            digests[path.name] = file_digest(path)
     except (OSError, safetensors.SafetensorError) as error:
         return brief(error)
     return digests
@@ -142,9 +141,3 @@ def _split_into_shards(tensors: Mapping[str, "Tensor"]) -> Iterator[dict[str, "T
         shard[key] = tensor.cpu().contiguous()
         size += tensor.nbytes
     yield shard
-
-
-def shard_digest(path: Path) -> str:
-    """Return the hash of a shard file, as the manifest records it."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -83,7 +83,7 @@ class DeltaWriter:
         for block, start in enumerate(range(0, len(old), BLOCK)):
             old_block = old[start : start + BLOCK]
             new_block = new[start : start + BLOCK]
-            positions = frames.changed(old_block, new_block)
+            positions = frames.changed_positions(old_block, new_block)
             if positions is None:
                 frame = frames.encode_dense(old_block, new_block, self._zstd)
                 self._frames += frame

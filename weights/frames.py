@@ -67,7 +67,7 @@ class BlockChanges:
     new: Bits
 
 
-def changed(old: Bits, new: Bits) -> Indices | None:
+def changed_positions(old: Bits, new: Bits) -> Indices | None:
     """Return the positions at which two blocks differ, or None if so many do that a dense frame is better."""
     found = []
     count = 0

@@ -56,6 +56,7 @@ class ClaimedStore:
         return str(self.inner)
 
     def get(self, key: str) -> bytes:
+        """Return an object's content. Reading needs no claim."""
         return self.inner.get(key)
 
     def sizes(self, prefix: str) -> dict[str, int]:
@@ -63,6 +64,7 @@ class ClaimedStore:
         return self.inner.sizes(prefix)
 
     def url(self, key: str) -> str:
+        """Return a URL at which a worker with no credentials can read the object."""
         return self.inner.url(key)
 
     def put(self, key: str, source: IO[bytes]) -> None:
@@ -158,6 +160,7 @@ class ClaimedStore:
         return max(self.sizes(PREFIX), default="")
 
     def _read_claim(self, key: str) -> _Claim:
+        """Fetch and parse the claim at `key`. Raises UserError if it cannot be parsed."""
         try:
             return _Claim.model_validate_json(self.get(key))
         except ValueError as error:

@@ -49,7 +49,7 @@ class Publisher:
     """Encodes and uploads each version of the weights in the background, and prunes old ones from the store.
 
     It owns a copy of the newest weights in host memory, the list of stored objects, and its three threads. The
-    trainer's thread calls `publish`, `wait_until_read` and `close`. One other thread may call `repair`.
+    trainer's thread calls `publish`, `wait_until_read` and `close`. One other thread may call `request_anchor`.
     """
 
     def __init__(
@@ -111,7 +111,7 @@ class Publisher:
         if self._encoding:
             self._encoding.result()
 
-    def repair(self) -> None:
+    def request_anchor(self) -> None:
         """Start publishing an extra anchor of the newest version, for a worker that cannot reach it by deltas.
 
         A request is ignored if it comes soon after the last one, or before the first version is in the store.

@@ -51,6 +51,7 @@ class S3Store:
         return f"{self._client.meta.endpoint_url}/{self._bucket}/{self._prefix}"
 
     def put(self, key: str, source: IO[bytes]) -> None:
+        """Upload the rest of `source` under `key`, in equal parts if it is large."""
         transfer = TransferConfig(
             multipart_threshold=PART_BYTES, multipart_chunksize=PART_BYTES, preferred_transfer_client="classic"
         )
@@ -58,6 +59,7 @@ class S3Store:
             self._client.upload_fileobj(source, self._bucket, self._prefix + key, Config=transfer)
 
     def get(self, key: str) -> bytes:
+        """Download an object into memory."""
         with self._as_store_error(f"read {key} from"):
             return bytes(self._client.get_object(Bucket=self._bucket, Key=self._prefix + key)["Body"].read())
 
@@ -70,6 +72,7 @@ class S3Store:
             return {entry["Key"].removeprefix(self._prefix): entry["Size"] for entry in entries}
 
     def delete(self, key: str) -> None:
+        """Delete an object. It is not an error if there is none."""
         with self._as_store_error("delete from"):
             self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
 

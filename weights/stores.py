@@ -47,12 +47,14 @@ class FolderStore:
         return str(self.root)
 
     def put(self, key: str, source: IO[bytes]) -> None:
+        """Write the rest of `source` to the key's file atomically, creating its folders."""
         with self._as_store_error("write"):
             (self.root / key).parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(self.root / key) as file:
                 shutil.copyfileobj(source, file, 1 << 22)
 
     def get(self, key: str) -> bytes:
+        """Read an object's file into memory."""
         with self._as_store_error("read"):
             return (self.root / key).read_bytes()
 
@@ -65,6 +67,7 @@ class FolderStore:
             return {path.relative_to(self.root).as_posix(): path.stat().st_size for path in paths}
 
     def delete(self, key: str) -> None:
+        """Delete an object's file. It is not an error if there is none."""
         with self._as_store_error("delete from"):
             (self.root / key).unlink(missing_ok=True)
 

@@ -109,21 +109,27 @@ class TextActor(Actor):
         return True
 
     def add(self, tasks: Sequence[Task]) -> None:
+        """Start sampling and grading newly leased tasks, as rows of the decode batch come free."""
         self._rollouts.add([TextTask.of(task) for task in tasks])
 
     def cancel(self, leases: Collection[int]) -> None:
+        """Abandon these leases' rollouts, and free their rows."""
         self._rollouts.cancel(leases)
 
     def started(self) -> dict[int, int]:
+        """Return, for each lease whose sampling has begun, the version of the weights that it began with."""
         return self._rollouts.started()
 
     def advance(self, version: int) -> list[tuple[Record, bytes]]:
+        """Make one step of the engine, and return the record and arrays of each group that has finished."""
         return [make_record(rollout, self._digest) for rollout in self._rollouts.advance(version)]
 
     def device_memory(self) -> int:
+        """Return the bytes that the engine holds on its accelerator."""
         return self._engine.device_memory()
 
     def close(self) -> None:
+        """Cancel every rollout, and close the environment."""
         self._resources.close()
 
     def _groups_that_fit(self, head: Head) -> int:

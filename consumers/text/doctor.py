@@ -34,7 +34,7 @@ GROUP_SIZE = 8
 NEW_TOKENS = 16
 
 
-def examine(source: ModelSource, client: Redis, store: Store) -> Iterator[str]:
+def run_checks(source: ModelSource, client: Redis, store: Store) -> Iterator[str]:
     """Check this machine's engine, the store and Redis, and yield a line of text for each check that passes.
 
     Raises UserError at the first that fails.

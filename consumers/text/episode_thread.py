@@ -75,10 +75,12 @@ class EpisodeThread:
         self._pool.terminate()
 
     def _run_loop(self) -> None:
+        """Run the event loop until `close`. This is the episode thread's body."""
         with self._runner:  # On exit it cancels the remaining tasks, and lets them clean up.
             self._loop.run_forever()
 
     def _flush_to_decoder(self) -> None:
+        """Hand the decoding thread the calls that `to_decoder` has queued, as one batch, and wake it."""
         self._decoder_inbox.append(self._for_decoder)
         self._for_decoder = []
         self._wake_decoder()

@@ -12,7 +12,7 @@ from russet.queues.text import Sample, TextRecord, pack_samples, prompt_digest
 from russet.queues.verdicts import Verdict
 
 
-def make_record(rollout: Rollout, spec: str) -> tuple[TextRecord, bytes]:
+def make_record(rollout: Rollout, spec_digest: str) -> tuple[TextRecord, bytes]:
     """Return a rollout's record and arrays, for the spec with this digest. A failed one has a verdict and no arrays."""
     if rollout.error is None:
         headers, arrays = pack_samples([_sample(trajectory) for trajectory in rollout.rows])
@@ -22,7 +22,7 @@ def make_record(rollout: Rollout, spec: str) -> tuple[TextRecord, bytes]:
         outcome = _failure_fields(rollout.error)
     record = TextRecord(
         lease=rollout.task.lease,
-        spec=spec,
+        spec=spec_digest,
         prompt=prompt_digest(rollout.task.tokens),
         first_version=rollout.first_version,
         last_version=rollout.last_version,

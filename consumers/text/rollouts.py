@@ -131,9 +131,11 @@ class Rollouts:
     # The methods below run on the episode thread.
 
     def _start_coroutine(self, group: ScheduledGroup) -> None:
+        """Start the asyncio task that plays a group's episodes."""
         self._coroutines[group] = asyncio.create_task(self._play_and_report(group))
 
     def _cancel_coroutine(self, group: ScheduledGroup) -> None:
+        """Forget a group's asyncio task, and cancel it if it is still running."""
         self._coroutines.pop(group).cancel()
 
     async def _play_and_report(self, group: ScheduledGroup) -> None:

@@ -167,9 +167,11 @@ class Scheduler:
         return evicted
 
     def _is_running(self, group: ScheduledGroup) -> bool:
+        """Return whether this attempt at a task has been admitted, and not dropped since."""
         return self._running.get(group.task.lease) is group
 
     def _rows_held(self) -> int:
+        """Return how many samples hold a KV cache: those in the decode batch, and those parked between turns."""
         return len(self._batch) + len(self._parked)
 
     def _free_ended_rows(self) -> None:

@@ -21,12 +21,15 @@ class Gsm8k(Environment):
         self._shaping = shaping
 
     def check(self, prompt: Prompt) -> None:
+        """Raise BadPrompt unless the row's answer is one number."""
         _gold_number(prompt)
 
     def chat(self, prompt: Prompt) -> Chat:
+        """Return the question, with the instruction to answer in <answer> tags unless the row is already a chat."""
         return as_chat(prompt, INSTRUCTION)
 
     def grade(self, prompt: Prompt, completion: str) -> Grade:
+        """Grade a completion by the number in its last <answer> tag, as `right`, `wrong` or `no_answer`."""
         gold = _gold_number(prompt)
         answer = last_tag_content(completion)
         if answer is not None and parse_number(answer) == gold:

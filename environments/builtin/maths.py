@@ -33,12 +33,15 @@ class Maths(Environment):
         self._compare = functools.lru_cache(4096)(self._compare_uncached)
 
     def check(self, prompt: Prompt) -> None:
+        """Raise BadPrompt unless a final answer can be taken from the row."""
         gold_of(prompt)
 
     def chat(self, prompt: Prompt) -> Chat:
+        """Return the problem, with the instruction to call the submit tool unless the row is already a chat."""
         return as_chat(prompt, INSTRUCTION)
 
     def grade(self, prompt: Prompt, completion: str) -> Grade:
+        """Compare the answer in a completion's last tool call with the gold. Each kind of bad call has a reward."""
         config = self._config
         call = last_call(completion, _TAGS)
         if call is None or call.name is None:
@@ -52,6 +55,7 @@ class Maths(Environment):
         return Grade(config.reward_right if outcome == "right" else config.reward_wrong, outcome)
 
     def close(self) -> None:
+        """Kill the processes that compare answers."""
         self._pool.close()
 
     def _compare_uncached(self, gold: str, answer: str) -> str:

@@ -26,6 +26,7 @@ class Quickstart(Environment):
     """Makes and grades questions that list one animal among four objects."""
 
     def check(self, prompt: Prompt) -> None:
+        """Raise BadPrompt unless the row's answer is one word."""
         answer = only_gold_answer(prompt)
         if not _WORD.fullmatch(answer):
             raise BadPrompt(f"the answer {answer[:40]!r} is not one word. Give the animal alone")

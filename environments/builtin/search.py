@@ -45,13 +45,16 @@ class Search(Environment):
         self.info = TaskInfo(tools=[SEARCH], max_turns=config.max_turns, index=retriever.digest if retriever else None)
 
     def check(self, prompt: Prompt) -> None:
+        """Raise BadPrompt if an answer is a list that was written as text, which no reply could match."""
         if any(re.fullmatch(r"""\[\s*["'].*["']\s*\]""", gold, re.DOTALL) for gold in gold_answers(prompt)):
             raise BadPrompt("the answer is a list written as text. Name its column golden_answers")
 
     def chat(self, prompt: Prompt) -> Chat:
+        """Return the question, with the instruction to search and answer unless the row is already a chat."""
         return as_chat(prompt, INSTRUCTION)
 
     def step(self, prompt: Prompt, episodes: Sequence[Episode]) -> list[Grade | Observation]:
+        """Return, for each episode, the passages for its latest search, or its grade if it has finished."""
         return [self._run_search(episode) or self._grade_turns(prompt, episode.turns) for episode in episodes]
 
     def _run_search(self, episode: Episode) -> Observation | None:

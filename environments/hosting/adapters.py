@@ -43,6 +43,7 @@ class StartStepEnvironment(Environment):
         self.info = TaskInfo(verbatim=True, max_turns=max_turns)
 
     def chat(self, prompt: Prompt) -> Chat:
+        """Call the user's `start`, and return its result as chat messages. Raises BadPrompt if that cannot be done."""
         opening = _await_if_needed(self._instance.start(prompt))
         messages = [{"role": "user", "content": opening}] if isinstance(opening, str) else opening
         try:
@@ -52,6 +53,7 @@ class StartStepEnvironment(Environment):
             raise BadPrompt(f"`start` returned {reprlib.repr(opening)}, not text or a list of messages") from None
 
     def step(self, prompt: Prompt, episodes: Sequence[Episode]) -> list[object]:
+        """Call the user's `step` on each episode's turns, and return its results unchecked."""
         return [_await_if_needed(self._instance.step(prompt, episode.turns)) for episode in episodes]
 
 
@@ -67,6 +69,7 @@ class RewardFunctionEnvironment(Environment):
         self._functions = [_RewardFunction(function) for function in functions]
 
     def step(self, prompt: Prompt, episodes: Sequence[Episode]) -> Sequence[object]:
+        """Return each episode's reward, summed over the functions. It is None if every one of them returned None."""
         columns = {alias: prompt.get(name) for name, aliases in _COLUMN_ALIASES.items() for alias in aliases} | prompt
         by_function = [function.rewards(columns, episodes) for function in self._functions]
         if len(by_function) == 1:

@@ -105,6 +105,7 @@ class EnvironmentProxy(Environment):
         return messages
 
     def step(self, prompt: Prompt, episodes: Sequence[Episode]) -> list[Grade | Observation]:
+        """Send episodes to the environment, and return its grade or reply for each."""
         results = self._call("step", prompt, episodes)["results"]
         return [Observation(**result) if "text" in result else Grade(**result) for result in results]
 

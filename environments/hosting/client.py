@@ -52,6 +52,7 @@ class RemoteEnvironment(EnvironmentProxy):
                 raise UserError(f"The task server decides env.{name}. Give it `--set env.{name}={value}` too.")
 
     def send(self, route: str, request: Json) -> Json:
+        """POST one request to the task server, and return its response. Raises Unavailable if none comes."""
         return self._client.call(route, request)
 
 

@@ -65,6 +65,7 @@ class CustomEnvironment(EnvironmentProxy):
             raise EnvironmentFailed(str(error)) from error
 
     def close(self) -> None:
+        """Kill the processes that run the user's code."""
         self._pool.close()
 
 

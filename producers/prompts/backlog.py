@@ -136,6 +136,7 @@ class Backlog:
 
 
 def _segment_key(batch: str, index: int) -> str:
+    """Return the store's key for one segment of a batch."""
     return f"backlog/segments/{batch}-{index:08d}.jsonl.zst"
 
 
@@ -147,4 +148,5 @@ def _permutation(count: int, seed: int | str) -> list[int]:
 
 
 def _shuffled_lines(lines: list[bytes], seed: int | str) -> list[bytes]:
+    """Return a copy of the lines in the order that the seed fixes."""
     return [lines[index] for index in _permutation(len(lines), seed)]

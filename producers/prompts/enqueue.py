@@ -14,7 +14,7 @@ from russet.queues.messages import PromptChunk, Reply
 from russet.weights.stores import StoreError
 
 
-def spooled(lines: Iterable[bytes]) -> Iterator[bytes]:
+def spool_to_disk(lines: Iterable[bytes]) -> Iterator[bytes]:
     """Copy all the lines to a temporary file, then yield each with a newline, so that a bad row is found first."""
     try:
         with tempfile.TemporaryFile() as spool:
@@ -30,7 +30,7 @@ def enqueue(channel: ClientChannel, lines: Iterable[bytes]) -> int:
     batch = secrets.token_hex(8)
     sizes = []
     # The last chunk commits the batch by carrying its sizes, so each segment is paired with the next.
-    pairs = itertools.pairwise(itertools.chain(segments(spooled(lines)), [[]]))
+    pairs = itertools.pairwise(itertools.chain(segments(spool_to_disk(lines)), [[]]))
     for index, (segment, following) in enumerate(pairs):
         sizes.append(len(segment))
         prompts = [orjson.loads(line) for line in segment]

@@ -15,6 +15,7 @@ err = console(stderr=True)
 
 
 def print_lines(lines: Iterable[str]) -> None:
+    """Write the lines to standard output."""
     out.print("\n".join(lines))
 
 

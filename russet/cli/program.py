@@ -13,7 +13,7 @@ from russet.cli import fleet_commands, run_commands, task_commands
 from russet.cli.output import err, out, print_error
 from russet.errors import UserError, brief
 from russet.files.env_file import load_env_file
-from russet.monitoring.terminal import Notices
+from russet.monitoring.terminal import ConsoleHandler
 from russet.runtime import reduce_gc_overhead
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -57,9 +57,10 @@ def _log_to_console() -> None:
     logger.setLevel(logging.DEBUG)  # trainer.log takes every level.
     logger.propagate = False
     # On a terminal, messages share the live display's console so that they scroll above it.
-    logger.addHandler(Notices(out if out.is_terminal and err.is_terminal else err))
+    logger.addHandler(ConsoleHandler(out if out.is_terminal and err.is_terminal else err))
 
 
 def _exit_with_error(message: str) -> NoReturn:
+    """Print an error on standard error, and exit with status 2."""
     print_error(message)
     sys.exit(2)

@@ -6,7 +6,7 @@ from collections.abc import Generator
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from russet.consumers.text.doctor import examine
+from russet.consumers.text.doctor import run_checks
 from russet.host.redis_server import RedisServer, choose_url
 from russet.models.source import locate_model
 from russet.queues.connection import connect_checked
@@ -28,7 +28,7 @@ def check_machine(model: str, redis: str | None = None, store: str | None = None
             redis = choose_url(None)
             stack.enter_context(closing(RedisServer(redis, Path(scratch, "redis.log"))))
         stack.callback(_remove_empty_folders, Path(location, run))
-        yield from examine(source, stack.enter_context(connect_checked(redis)), objects)
+        yield from run_checks(source, stack.enter_context(connect_checked(redis)), objects)
 
 
 def _remove_empty_folders(run_folder: Path) -> None:

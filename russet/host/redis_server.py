@@ -23,7 +23,7 @@ HOST = "127.0.0.1"
 START_TIMEOUT = 15.0
 
 
-def find_program() -> str:
+def find_redis_server() -> str:
     """Return the path of a Redis or Valkey server of version 7 or later, installing Redis if PATH has neither."""
     for name in ("redis-server", "valkey-server"):
         if path := shutil.which(name):
@@ -69,7 +69,7 @@ class RedisServer:
 
     def __init__(self, url: str, output: Path, program: str | None = None) -> None:
         # The config goes on standard input, which keeps the password out of process lists.
-        command = [program or find_program(), "-"]
+        command = [program or find_redis_server(), "-"]
         config = _server_config(url)
         self._supervised = Supervised(lambda: Child(command, output, stdin=config), self._log_and_restart)
         if not _wait_for_ping(url):

@@ -75,12 +75,15 @@ class Launchd(Service):
         )
 
     def start(self) -> None:
+        """Load the launch agent into this user's login session, which starts it."""
         _run_command("launchctl", "bootstrap", self._domain, str(self.path))
 
     def stop(self) -> None:
+        """Stop and unload the launch agent, if it is loaded."""
         _run_command("launchctl", "bootout", f"{self._domain}/{self.LABEL}", check=False)
 
     def running(self) -> bool:
+        """Ask launchd whether the worker's process is running."""
         printed = _run_command("launchctl", "print", f"{self._domain}/{self.LABEL}", check=False).stdout
         return "state = running" in printed
 
@@ -117,13 +120,16 @@ class Systemd(Service):
         return "\n".join(lines).encode()
 
     def start(self) -> None:
+        """Have systemd read the unit file, start the unit, and enable it for later logins."""
         _run_command("systemctl", "--user", "daemon-reload")
         _run_command("systemctl", "--user", "enable", "--now", self.UNIT)
 
     def stop(self) -> None:
+        """Stop and disable the unit, if systemd has it."""
         _run_command("systemctl", "--user", "disable", "--now", self.UNIT, check=False)
 
     def running(self) -> bool:
+        """Ask systemd whether the unit is active."""
         return _run_command("systemctl", "--user", "is-active", self.UNIT, check=False).returncode == 0
 
 

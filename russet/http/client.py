@@ -55,6 +55,7 @@ class _Adapter(requests.adapters.HTTPAdapter):
         self._certificate = certificate
 
     def build_connection_pool_key_attributes(self, request: Any, verify: Any, cert: Any = None) -> Any:
+        """Make requests open its connections with this adapter's TLS context."""
         host, _ = super().build_connection_pool_key_attributes(request, verify, cert)
         return host, {"ssl_context": _tls_context(self._certificate)}
 

@@ -31,7 +31,7 @@ HISTORY_FILES = ("metrics.jsonl", "samples.jsonl", "failed.jsonl", "summary.json
 RETRY_SECONDS = 30.0
 
 
-def save_identity(store: Store, folder: RunFolder, run_file: RunFile) -> None:
+def upload_run_file(store: Store, folder: RunFolder, run_file: RunFile) -> None:
     """Upload the run's run.json and held-out prompts to its store.
 
     The copy leaves out the Redis password, the proxy's secret and the `notify` keys, which may hold a secret webhook
@@ -175,7 +175,7 @@ def restore(store: Store, location: str, folder: RunFolder, earlier: RunFile | N
 
 
 def _read_stored_run_file(store: Store) -> RunFile:
-    """Read the run.json that `save_identity` uploaded. Raises if the store has none, or it cannot be decoded."""
+    """Read the run.json that `upload_run_file` uploaded. Raises if the store has none, or it cannot be decoded."""
     if RUN_FILE_KEY not in store.sizes(RUN_PREFIX):
         raise UserError(f"{store} holds no run. Check --run, and --store.")
     try:

@@ -71,6 +71,7 @@ class FolderClient:
         return dict(self.folder.existing_run().settings)
 
     def redis_url(self) -> str:
+        """Return the URL of the run's Redis, with its password."""
         return self.folder.existing_run().redis_url
 
     def report(self) -> str:
@@ -130,6 +131,7 @@ class RedisClient:
         return env | {"rollout.max_new_tokens": spec.max_new_tokens, "rollout.temperature": spec.temperature}
 
     def redis_url(self) -> str:
+        """Return the Redis URL that this client was given, with its password."""
         return self._url
 
     def report(self) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from russet.environments.config import EnvSection
 from russet.environments.protocol import Environment, TaskInfo
 from russet.environments.registry import load_environment, row_checker
-from russet.producers.prompts.enqueue import enqueue, spooled
+from russet.producers.prompts.enqueue import enqueue, spool_to_disk
 from russet.producers.prompts.readers import read_prompts
 from russet.producers.prompts.rows import Columns
 from russet.queues.text import TextSpec
@@ -47,4 +47,4 @@ def preview_prompts(
     """
     environment = load_environment(build_task(read_overrides([f"env.name={env}"])).env) if env else Environment()
     with closing(environment):
-        yield from spooled(read_prompts(files, environment, columns, skip_invalid, _SKIP_FLAG))
+        yield from spool_to_disk(read_prompts(files, environment, columns, skip_invalid, _SKIP_FLAG))

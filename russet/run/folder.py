@@ -95,7 +95,7 @@ class RunFolder:
         """Exists while a trainer has the lock but summary.json may still be the previous term's."""
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Create the folder and lock it against other trainers while the block runs.
 
         Raises if it is already locked, or if it is not a run's and has files that a run would overwrite. The operating
@@ -117,7 +117,7 @@ class RunFolder:
         try:
             yield
         finally:
-            self.started()
+            self.mark_started()
             lock.release()
 
     def _check_nothing_to_overwrite(self) -> None:
@@ -135,7 +135,7 @@ class RunFolder:
         """A hash of the host name and this folder's path, which identifies its trainer in claims on the store."""
         return xxhash.xxh3_64_hexdigest(os.fsencode(f"{socket.gethostname()} {self.path.resolve()}"))
 
-    def started(self) -> None:
+    def mark_started(self) -> None:
         """Mark the trainer's start-up as over, so that readers take summary.json to be this term's."""
         self._starting_marker.unlink(missing_ok=True)
 

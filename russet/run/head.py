@@ -5,22 +5,24 @@ import threading
 from russet.queues.batches import Ending
 from russet.queues.messages import INDEX_KEY, Head, Reference
 from russet.remote.tls_proxy import signed_path
-from russet.run.indexes import FOLDER, Published
+from russet.run.indexes import FOLDER, PublishedIndex
 from russet.run.preflight import Plan
 from russet.weights.chain import BaseWeights, StoredObject, model_key
 from russet.weights.stores import Store, open_store
 
 
-def published_index(plan: Plan) -> Published | None:
+def published_index(plan: Plan) -> PublishedIndex | None:
     """Return the store's copy of the index that workers search, or None if they search none themselves."""
     digest = plan.environment.info.index
-    return Published(plan.location, digest) if digest and not plan.recipe.env.url else None
+    return PublishedIndex(plan.location, digest) if digest and not plan.recipe.env.url else None
 
 
 class HeadWriter:
     """Keeps the run's present head. The training and publishing threads update it, and `RedisIO` sends it."""
 
-    def __init__(self, head: Head, store: Store, secret: str | None = None, index: Published | None = None) -> None:
+    def __init__(
+        self, head: Head, store: Store, secret: str | None = None, index: PublishedIndex | None = None
+    ) -> None:
         """`secret` signs paths at the TLS proxy, and is given only if the proxy serves the store."""
         self._head = head
         self._store = store
@@ -71,5 +73,6 @@ class HeadWriter:
         return head.model_copy(update={"links": [each.model_dump() for each in objects], "urls": urls, "paths": paths})
 
     def _update(self, **fields: object) -> None:
+        """Change fields of the head, and mark it to be sent again. The caller holds the lock."""
         self._head = self._head.model_copy(update=fields)
         self.revision += 1

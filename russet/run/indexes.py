@@ -37,7 +37,7 @@ class BuiltIndex:
 
 
 @dataclass(frozen=True)
-class Published:
+class PublishedIndex:
     """The place of an index in a store, given by the store's location and the index's digest. It may be empty."""
 
     location: str
@@ -71,9 +71,9 @@ def index_corpus(
     return BuiltIndex(path, manifest.passages)
 
 
-def publish(folder: Path, location: str) -> Published:
+def publish(folder: Path, location: str) -> PublishedIndex:
     """Upload the index in `folder` to the store at `location` as one archive, unless the store already has it."""
-    published = Published(location, read_manifest(folder).digest)
+    published = PublishedIndex(location, read_manifest(folder).digest)
     if not published.size():
         log.info("Publishing the index in %s.", folder)
         # The archive is made beside the index, since the system's temporary folder is often small.
@@ -120,7 +120,7 @@ def _open_retriever(config: EnvSection, location: str | None) -> Retriever:
 def _open_published(digest: str, location: str | None) -> Index:
     """Open a published index from this machine's cache, first downloading it from the store if necessary."""
     if location:
-        published = Published(location, digest)
+        published = PublishedIndex(location, digest)
         if size := published.size():
             url = open_store(location, FOLDER).url(published.key)
             return cached_index(digest, size, float("inf"), lambda path: download(url, path, resume=True))

@@ -77,6 +77,6 @@ def revoke_invite(run: RunClient, name: str) -> None:
         return
     # With no trainer to ask, the saved list is edited here, so that a resume does not let the invite back in.
     run_file = run.folder.existing_run()
-    with run.folder.held():
+    with run.folder.locked():
         redis = None if run_file.own_redis else connect(run_file.redis_url)
         Invitations(run.folder.invites, run_file.run).apply(change, redis)

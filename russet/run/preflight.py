@@ -10,7 +10,7 @@ from pathlib import Path
 from russet.consumers.text.engines.choice import engine_name
 from russet.environments.protocol import Environment, Prompt
 from russet.errors import UserError
-from russet.host.redis_server import choose_url, find_program
+from russet.host.redis_server import choose_url, find_redis_server
 from russet.models.source import ModelSource, locate_model
 from russet.monitoring.exporter import serve_metrics
 from russet.monitoring.trackers import check_trackers
@@ -79,7 +79,7 @@ class Plan:
     metrics: str | None
 
 
-def recover(request: Request, folder: RunFolder) -> None:
+def restore_if_behind(request: Request, folder: RunFolder) -> None:
     """Restore the folder from the run's store if the store has a later term. Refuses a run that is live elsewhere."""
     earlier = folder.run_file()
     if earlier and request.run not in (None, earlier.run):
@@ -207,7 +207,7 @@ def preflight(request: Request, folder: RunFolder, stack: ExitStack) -> Plan:
     else:
         held_out = held_out_prompts(recipe.data, environment, recipe.eval.prompts)
     if not external_redis:
-        find_program()  # Installs redis-server if this machine has none.
+        find_redis_server()  # Installs redis-server if this machine has none.
     if recipe.eval.prompts and not held_out:
         log.info("There are no held-out prompts, so the run has no score. Set data.eval_path to give it one.")
 

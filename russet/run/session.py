@@ -39,7 +39,7 @@ from russet.queues.messages import Head, ProxyAddress
 from russet.queues.summary import Score, StepMetrics, StoredVersion, Summary
 from russet.queues.trainer_channel import TrainerChannel, latest_term
 from russet.remote.listening import certificate_file, start_proxy
-from russet.run.backups import Uploader, save_identity
+from russet.run.backups import Uploader, upload_run_file
 from russet.run.export import save_report
 from russet.run.folder import RunFolder, worker_variables
 from russet.run.head import HeadWriter, published_index
@@ -61,7 +61,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-FAREWELL_SECONDS = 30.0
+LINGER_SECONDS = 30.0
 """The longest that the run's own Redis stays up for workers to hear that the run has ended."""
 
 
@@ -101,7 +101,8 @@ class Session:
 
     def run(self) -> Summary:
         """Train until the run ends, save what there is to save, and return the final summary."""
-        plan, folder = self._plan, self._folder
+        plan = self._plan
+        folder = self._folder
         with ExitStack() as stack:
             if plan.run_file.own_redis:
                 stack.enter_context(closing(RedisServer(plan.run_file.redis_url, folder.logs / "redis.log")))
@@ -112,7 +113,7 @@ class Session:
             stack.enter_context(self.signals.catching(coordinator.end))
             variables = worker_variables(plan.run_file, plan.recipe.env)
             folder.save_worker_env(variables)
-            self._log_opening()
+            self._log_instructions()
             if plan.environment.info.index and Path(plan.recipe.env.index).is_absolute():
                 variables["RUSSET_INDEX"] = os.environ.get("RUSSET_INDEX") or plan.recipe.env.index
             workers = LocalWorkers(plan.workers, variables, folder.logs, self._on_local_refusal)
@@ -124,7 +125,9 @@ class Session:
 
     def _claim_run(self, client: Redis, stack: ExitStack) -> TrainerChannel:
         """Take the next term in the store, the folder and Redis, and upload the run's files and own prompts."""
-        plan, folder, recipe = self._plan, self._folder, self._plan.recipe
+        plan = self._plan
+        folder = self._folder
+        recipe = self._plan.recipe
         self._term = max(plan.run_file.term, latest_term(client, plan.run_file.run)) + 1
         # The store first: a folder that recorded a term which another trainer won would take itself to be current.
         plan.store.claim(self._term, recipe.queue.worker_timeout, self._on_claim_lost)
@@ -141,12 +144,14 @@ class Session:
         if plan.prompts:
             plan.backlog.add_recipe_prompts(plan.prompts, recipe.data.epochs, recipe.seed)
             plan.prompts.clear()
-        save_identity(plan.store, folder, run_file)
+        upload_run_file(plan.store, folder, run_file)
         return channel
 
     def _start_serving(self, channel: TrainerChannel, stack: ExitStack) -> None:
         """Build the coordinator and what surrounds it, and start answering workers, commands and Prometheus."""
-        plan, folder, recipe = self._plan, self._folder, self._plan.recipe
+        plan = self._plan
+        folder = self._folder
+        recipe = self._plan.recipe
         earlier = folder.saved_summary() or Summary(run=plan.run_file.run)
         self._coordinator = self._make_coordinator(earlier)
         self._history = History(folder.path, self._workload.render_sample, self._start.step)
@@ -163,18 +168,20 @@ class Session:
             self._head,
             prepare=self._workload.intake.prepare,
             save_summary=self._on_summary,
-            request_anchor=self._publisher.repair,
+            request_anchor=self._publisher.request_anchor,
         )
         scrape = functools.partial(snapshot, channel.client, lambda: [self._coordinator.summary()])
         url = stack.enter_context(serve_metrics(scrape, plan.metrics or TRAINER_ADDRESS, or_any_port=not plan.metrics))
         self._coordinator.update_summary(metrics_url=url)
         stack.callback(self._redis_io.close)
         self._redis_io.start()
-        folder.started()
+        folder.mark_started()
 
     def _make_coordinator(self, earlier: Summary) -> Coordinator:
         """Restore the ledger from the checkpoint, and the workers' totals from the last term's summary."""
-        plan, recipe, start = self._plan, self._plan.recipe, self._start
+        plan = self._plan
+        recipe = self._plan.recipe
+        start = self._start
         ledger = LedgerSnapshot.model_validate(start.ledger)
         if ledger.cursor > len(plan.backlog):
             raise UserError(f"{plan.store} lacks some of this run's prompts. Restore its backlog folder from a copy.")
@@ -201,8 +208,11 @@ class Session:
 
     def _make_head(self, stack: ExitStack) -> HeadWriter:
         """Build the head for this term, first starting the TLS proxy that it names if the run has `--listen`."""
-        plan, path, env = self._plan, self._folder.path, self._plan.recipe.env
-        proxy = secret = None
+        plan = self._plan
+        path = self._folder.path
+        env = self._plan.recipe.env
+        proxy = None
+        secret = None
         if listening := plan.run_file.listening:
             store = plan.store.inner
             served = store.root if isinstance(store, FolderStore) else None
@@ -214,9 +224,11 @@ class Session:
         head = Head(term=self._term, spec=self._workload.intake.spec, gate=proxy, api_key=key)
         return HeadWriter(head, plan.store, secret, published_index(plan))
 
-    def _log_opening(self) -> None:
+    def _log_instructions(self) -> None:
         """Tell the user where the run is, and how to add workers and prompts."""
-        plan, path, run = self._plan, self._folder.path, self._plan.run_file.run
+        plan = self._plan
+        path = self._folder.path
+        run = self._plan.run_file.run
         verb = f"Resuming at step {self._start.step}:" if plan.run_file.term else "Starting"
         log.info("%s run %s in %s. Weights go to %s.", verb, run, path, plan.store)
         if plan.run_file.uploads:
@@ -236,7 +248,7 @@ class Session:
         trainer = None
         with closing(Uploader(self._plan.store, self._folder, self._term, self._fail)) as uploader:
             upload = uploader.offer if self._plan.run_file.uploads else lambda _: None
-            with self._failing_the_run():
+            with self._fail_run_on_error():
                 trainer = self._make_trainer(progress, upload, stack)
                 if self._checkpoint:
                     upload(self._checkpoint)
@@ -246,18 +258,19 @@ class Session:
             if self._redis_io.superseded or self._claim_lost:
                 trainer = None  # The run is another trainer's, so this one saves nothing.
             if trainer:
-                with self._failing_the_run():
+                with self._fail_run_on_error():
                     trainer.checkpoint()
             self._coordinator.update_summary(activity="exporting")
             self._publisher.close()
             if trainer and trainer.can_save:
-                with self._failing_the_run():
+                with self._fail_run_on_error():
                     self._workload.export(trainer.learner)
                     self.exported = True
 
     def _make_trainer(self, progress: Progress, upload: Callable[[Checkpoint], None], stack: ExitStack) -> Trainer:
         """Load the workload's learner, which takes the longest, and build the training loop around it."""
-        plan, recipe = self._plan, self._plan.recipe
+        plan = self._plan
+        recipe = self._plan.recipe
         learner = self._workload.learner(self._ranks)
         if recipe.train.lora_rank and (base := base_from_listing(plan.store.sizes(BASE_PREFIX))):
             self._head.set_base(base)
@@ -291,7 +304,7 @@ class Session:
         coordinator.update_summary(state=ending.state, reason=ending.reason, activity="ended")
         self._redis_io.flush()
         workers.close()
-        deadline = time.monotonic() + (FAREWELL_SECONDS if self._plan.run_file.own_redis else 1.0)
+        deadline = time.monotonic() + (LINGER_SECONDS if self._plan.run_file.own_redis else 1.0)
         while time.monotonic() < deadline and coordinator.present_workers():
             time.sleep(0.05)
         self._redis_io.close()
@@ -332,7 +345,7 @@ class Session:
         self._coordinator.end(Ending.failure(reason))
 
     @contextmanager
-    def _failing_the_run(self) -> Iterator[None]:
+    def _fail_run_on_error(self) -> Iterator[None]:
         """Catch any error in the block, and make it the reason that the run failed."""
         try:
             yield

@@ -19,7 +19,7 @@ from russet.queues.summary import Summary
 from russet.recipe.schema import build_recipe, read_recipe
 from russet.recipe.trl import OUTPUT_DIR
 from russet.run.folder import RunFolder
-from russet.run.preflight import Request, preflight, recover, resolve_recipe
+from russet.run.preflight import Request, preflight, resolve_recipe, restore_if_behind
 from russet.run.session import Session
 
 if TYPE_CHECKING:
@@ -89,11 +89,11 @@ def train(
     """
     folder = RunFolder(path)
     notify = _notify_settings(request, folder)  # Before the lock, so that a mistake in the recipe leaves no folder.
-    with folder.held(), _logging_to(folder.logs / "trainer.log"), ExitStack() as stack:
+    with folder.locked(), _logging_to(folder.logs / "trainer.log"), ExitStack() as stack:
         notifier = Notifier(notify, folder.path)
         notify_on_error = not attended
         try:
-            recover(request, folder)
+            restore_if_behind(request, folder)
             result = _result_if_finished(request, folder)
             if result is None:
                 plan = preflight(request, folder, stack)

@@ -62,7 +62,7 @@ class Rig:
 
     def report(self, problem=None, needs_anchor=False):
         if needs_anchor:
-            self.publisher.repair()
+            self.publisher.request_anchor()
 
     def report_problem(self, problem):
         self.problems.append(problem)

@@ -42,7 +42,7 @@ def printed(summary):
 @pytest.mark.parametrize("command", ["status", "why"])
 def test_the_commands_give_the_name_and_the_whole_notice_at_80_columns(tmp_path, command, present):
     folder = RunFolder(tmp_path)
-    with folder.held():
+    with folder.locked():
         folder.save_summary(fleet(present))
         result = russet(command, "--dir", tmp_path, env=os.environ | {"COLUMNS": "80"})
     assert "waiting for groups" in result.stdout, result.stderr

@@ -85,9 +85,9 @@ def test_polling_reports_each_live_summary_and_returns_the_final_one(finished_ru
         seen.append(summary.steps)
         folder.save_summary(Summary(run="r", steps=summary.steps + 1, state="stopped" if summary.steps else "running"))
 
-    with folder.held():
+    with folder.locked():
         folder.save_summary(Summary(run="r"))
-        folder.started()
+        folder.mark_started()
         final = client.poll_until_ended(finished_run, advance, interval=0)
     assert seen == [0, 1]
     assert (final.state, final.steps) == ("stopped", 2)

@@ -8,9 +8,9 @@ def test_a_resuming_run_reads_as_running_and_one_with_no_trainer_as_interrupted(
     folder = RunFolder(tmp_path)
     (tmp_path / "run.json").touch()
     folder.save_summary(Summary(run="r", state="stopped"))
-    with folder.held():
+    with folder.locked():
         assert folder.summary().state == "running"
-        folder.started()
+        folder.mark_started()
         assert folder.summary().state == "stopped"
     folder.save_summary(Summary(run="r"))
     assert folder.summary().state == "interrupted"

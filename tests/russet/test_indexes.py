@@ -4,10 +4,10 @@ import shutil
 from contextlib import ExitStack
 from pathlib import Path
 
-from russet.run.backups import save_identity
+from russet.run.backups import upload_run_file
 from russet.run.folder import RunFolder
 from russet.run.indexes import BuiltIndex, index_corpus, is_index, publish
-from russet.run.preflight import Request, preflight, recover
+from russet.run.preflight import Request, preflight, restore_if_behind
 from russet.weights.chain import model_key
 from tests.support.tasks import small_index
 from tests.support.tiny import write_rows
@@ -44,22 +44,22 @@ def test_a_run_resumed_without_its_index_folder_uses_the_index_that_it_published
 
     # The first machine leaves in the store what a run's first term does.
     first = RunFolder(tmp_path / "first")
-    with first.held(), ExitStack() as stack:
+    with first.locked(), ExitStack() as stack:
         plan = preflight(Request("search", settings, {}, workers=0, store=location), first, stack)
         publish(index, location)
         first.held_out.replace(plan.held_out)
         with config.open("rb") as file:
             plan.store.inner.put(model_key(config.name), file)
-        save_identity(plan.store.inner, first, plan.run_file)
+        upload_run_file(plan.store.inner, first, plan.run_file)
     shutil.rmtree(first.path)
     shutil.rmtree(index)
 
     monkeypatch.setenv("RUSSET_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("russet.run.preflight.find_program", str)  # Or it would install Redis into that empty cache.
+    monkeypatch.setattr("russet.run.preflight.find_redis_server", str)  # Or Redis is installed in that cache.
     second = RunFolder(tmp_path / "second")
     request = Request("search", settings, {}, workers=0, store=location, run=plan.run_file.run)
-    with second.held(), ExitStack() as stack:
-        recover(request, second)
+    with second.locked(), ExitStack() as stack:
+        restore_if_behind(request, second)
         resumed = preflight(request, second, stack)
     assert resumed.environment.info.index == digest
     assert resumed.recipe.env.index == digest

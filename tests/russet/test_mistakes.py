@@ -60,7 +60,7 @@ def test_each_mistake_is_named_with_no_password_shown_and_no_run_started(refused
 
 
 def test_a_folder_that_another_run_is_using_is_refused(refused, tmp_path):
-    with RunFolder(tmp_path / "busy").held():
+    with RunFolder(tmp_path / "busy").locked():
         assert "Another `russet train` is using busy" in refused("train", "quickstart", "--dir", "busy")
 
 

@@ -185,7 +185,7 @@ def train(path, steps):
     settings = {"train.steps": steps, "train.groups_per_step": 4, "eval.every": 0}
     recipe = build_recipe({"model.name": "aim", "env.name": "quickstart", "data.path": "rows"} | settings)
     folder = RunFolder(path)
-    with folder.held():
+    with folder.locked():
         fields = {"run": "toy", "term": 0, "settings": recipe.settings(), "overrides": {}, "revision": "local"}
         run_file = folder.run_file() or RunFile(store=None, redis_url=choose_url(None), own_redis=True, **fields)
         location = folder.store_location(None)
