@@ -1,7 +1,8 @@
 """What the text workload adds to the wire: its spec, its tasks, and records of sampled tokens."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import safetensors
@@ -11,13 +12,16 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
 from russet.errors import brief
-from russet.queues.messages import Note, Spec, Task
+from russet.queues.messages import Count, Note, Spec, Task
 from russet.queues.records import Group, Record
 from russet.queues.verdicts import Rejected, Verdict
 
 PROBED_POSITIONS = 8
 PROBE_TOP_K = 16
 """The head's reference has the top log-probabilities at each of the probe's last few positions."""
+
+MAX_MARKS = 20_000
+"""The most version marks that are sure to fit in a record's header. A group with more is sent with none."""
 
 StopReason = Literal["stop", "length"]
 _DTYPES: dict[str, type[np.generic]] = {"tokens": np.int32, "logprobs": np.float32, "mask": np.bool_}
@@ -63,6 +67,13 @@ class TextTask(Task):
         return cls.model_validate(dict(task))
 
 
+class VersionMark(NamedTuple):
+    """Says that `version` of the weights drew a sample's tokens from index `start` until the next mark."""
+
+    start: int
+    version: int
+
+
 @dataclass(frozen=True)
 class Sample:
     """One graded completion."""
@@ -75,6 +86,8 @@ class Sample:
     reward: float
     outcome: str
     stop: StopReason
+    versions: Sequence[VersionMark] = ()
+    """Empty if the worker did not say which version drew which tokens, as release 0.1.0 does not."""
 
 
 class SampleHeader(BaseModel):
@@ -85,6 +98,8 @@ class SampleHeader(BaseModel):
     """JSON has no NaN or infinity: they arrive as null."""
     outcome: Annotated[str, Field(max_length=40)]
     stop: StopReason
+    versions: list[tuple[Count, Count]] = Field(default_factory=list)
+    """Each `VersionMark`, as a pair."""
 
 
 class TextRecord(Record):
@@ -103,6 +118,8 @@ class Completions:
 
     prompt_tokens: list[int]
     samples: list[Sample]
+    last_version: int = 0
+    """The version of the weights that drew the group's last token."""
 
     @property
     def useful(self) -> bool:
@@ -137,7 +154,17 @@ def prompt_digest(tokens: list[int]) -> str:
 
 def pack_samples(samples: list[Sample]) -> tuple[list[SampleHeader], bytes]:
     """Split samples into a record's JSON headers and one safetensors body, in which they lie end to end."""
-    headers = [SampleHeader(length=len(s.tokens), reward=s.reward, outcome=s.outcome, stop=s.stop) for s in samples]
+    marks_fit = sum(len(sample.versions) for sample in samples) <= MAX_MARKS
+    headers = [
+        SampleHeader(
+            length=len(sample.tokens),
+            reward=sample.reward,
+            outcome=sample.outcome,
+            stop=sample.stop,
+            versions=list(sample.versions) if marks_fit else [],
+        )
+        for sample in samples
+    ]
     arrays = {name: np.concatenate([getattr(sample, name) for sample in samples]) for name in _DTYPES}
     return headers, safetensors.numpy.save(arrays)
 
@@ -158,6 +185,7 @@ def unpack_samples(record: TextRecord, body: bytes) -> list[Sample]:
     for header in record.samples:
         tokens, logprobs, mask = (arrays[name][start : start + header.length] for name in _DTYPES)
         reward = float("nan") if header.reward is None else header.reward
-        samples.append(Sample(tokens, logprobs, mask, reward, header.outcome, header.stop))
+        versions = [VersionMark(*pair) for pair in header.versions]
+        samples.append(Sample(tokens, logprobs, mask, reward, header.outcome, header.stop, versions))
         start += header.length
     return samples

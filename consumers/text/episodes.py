@@ -10,7 +10,7 @@ from russet.consumers.text.episode_thread import EpisodeThread
 from russet.consumers.text.sampler import Sampler
 from russet.consumers.text.scheduler import StopRule, Turn
 from russet.environments.token_env import Result, TokenEnv, Transcript
-from russet.queues.text import TextTask
+from russet.queues.text import TextTask, VersionMark
 
 T = TypeVar("T")
 
@@ -23,11 +23,16 @@ class Trajectory:
     logprobs: list[float] = field(default_factory=list)
     mask: list[bool] = field(default_factory=list)
     """True for the model's tokens, and false for the environment's."""
+    versions: list[VersionMark] = field(default_factory=list)
+    """Where in `tokens` each version of the weights began."""
     result: Result | None = None
     """None until the episode is graded."""
 
     def add_turn(self, turn: Turn) -> None:
         """Append tokens that the model sampled."""
+        for start, version in turn.versions:
+            if not self.versions or self.versions[-1].version != version:
+                self.versions.append(VersionMark(len(self.tokens) + start, version))
         self.tokens += turn.tokens
         self.logprobs += turn.logprobs
         self.mask += [True] * len(turn.tokens)

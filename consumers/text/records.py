@@ -52,4 +52,5 @@ def _sample(trajectory: Trajectory) -> Sample:
         reward=result.grade.reward,
         outcome=result.grade.outcome,
         stop=result.stop,
+        versions=trajectory.versions,
     )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from russet.consumers.text.engines.protocol import Engine, SampledTokens, SamplingParams
-from russet.queues.text import TextTask
+from russet.queues.text import TextTask, VersionMark
 
 PREFILL_TOKENS = 4096
 """The most prompt tokens to prefill at once, so that the rows that are decoding are not held up for long."""
@@ -49,6 +49,8 @@ class Turn:
     on_end: Callable[[], None] = lambda: None
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    versions: list[VersionMark] = field(default_factory=list)
+    """Where in `tokens` each version of the weights began."""
     ended: bool = False
 
 
@@ -240,6 +242,8 @@ class Scheduler:
         first_row = len(self._batch) - len(turns)
         outputs = zip(turns, sampled.tokens, sampled.logprobs, strict=True)
         for row, (turn, token, logprob) in enumerate(outputs, first_row):
+            if not turn.versions or turn.versions[-1].version != version:
+                turn.versions.append(VersionMark(len(turn.tokens), version))
             turn.tokens.append(token)
             turn.logprobs.append(logprob)
             turn.group.last_version = version

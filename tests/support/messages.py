@@ -5,7 +5,7 @@ import numpy as np
 from russet.environments.config import EnvSection
 from russet.environments.registry import load_environment
 from russet.queues.records import Group
-from russet.queues.text import Completions, Sample, TextRecord, TextSpec, pack_samples, prompt_digest
+from russet.queues.text import Completions, Sample, TextRecord, TextSpec, VersionMark, pack_samples, prompt_digest
 
 SPEC = TextSpec(
     run="test",
@@ -26,10 +26,11 @@ SPEC = TextSpec(
 PAYLOAD = {"tokens": [1, 3], "max_new_tokens": SPEC.max_new_tokens}
 
 
-def sample(tokens=(5, 2), reward=0.0, logprobs=None, stop="stop", mask=None):
+def sample(tokens=(5, 2), reward=0.0, logprobs=None, stop="stop", mask=None, versions=()):
     logprobs = np.array([-2.5] * len(tokens) if logprobs is None else logprobs, np.float32)
     mask = np.array([True] * len(tokens) if mask is None else mask)
-    return Sample(np.array(tokens, np.int32), logprobs, mask, reward, "right" if reward else "wrong", stop)
+    marks = [VersionMark(*pair) for pair in versions]
+    return Sample(np.array(tokens, np.int32), logprobs, mask, reward, "right" if reward else "wrong", stop, marks)
 
 
 def record(samples, lease=1, version=0, **fields):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from russet.producers.dispatch.intake import check_record
-from russet.queues.messages import Task
-from russet.queues.text import TextRecord
+from russet.queues.messages import MAX_WORKER_MESSAGE_BYTES, Task
+from russet.queues.text import MAX_MARKS, TextRecord
 from russet.queues.verdicts import Rejected
 from russet.trainer.text.intake import TextIntake
 from tests.support.messages import SPEC, record, sample
@@ -51,3 +51,39 @@ def test_each_fault_has_its_verdict(verdict, made):
     with pytest.raises(Rejected) as raised:
         checked(*made)
     assert raised.value.verdict == verdict
+
+
+def marked(versions, mask=None):
+    """Return a record of versions 3 to 6, whose second sample has four tokens and these marks."""
+    return record([sample(versions=[(0, 3)]), sample([5] * 4, mask=mask, versions=versions)], version=3, last_version=6)
+
+
+def test_version_marks_arrive():
+    assert [each.versions for each in checked(*marked([(0, 4), (3, 6)]))] == [[(0, 3)], [(0, 4), (3, 6)]]
+
+
+@pytest.mark.parametrize(
+    ("cause", "made"),
+    [
+        ("its first token", marked([])),
+        ("its first token", marked([(1, 3)])),
+        ("out of order", marked([(0, 3), (1, 3)])),
+        ("out of order", marked([(0, 4), (1, 3)])),
+        ("out of order", marked([(0, 3), (2, 4), (2, 5)])),
+        ("not at a token", marked([(0, 3), (4, 4)])),
+        ("not at a token", marked([(0, 3), (2, 4)], mask=[True, True, False, True])),
+        ("outside its versions", marked([(0, 2)])),
+        ("outside its versions", marked([(0, 3), (1, 7)])),
+    ],
+)
+def test_impossible_version_marks_are_malformed(cause, made):
+    with pytest.raises(Rejected, match=f"malformed: .*{cause}"):
+        checked(*made)
+
+
+@pytest.mark.parametrize(("extra", "sent"), [(0, MAX_MARKS), (1, 0)])
+def test_a_header_has_its_marks_only_while_they_are_sure_to_fit(extra, sent):
+    marks = [(100_000 + index, 1_000_000 + index) for index in range(MAX_MARKS + extra)]
+    made, _ = record([sample(versions=marks), *[sample()] * 1023])
+    assert len(made.samples[0].versions) == sent
+    assert len(made.encode()) < MAX_WORKER_MESSAGE_BYTES

@@ -1,5 +1,6 @@
 """The text workload's `Intake`: what a task carries, and what a record must satisfy to reach the optimiser."""
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -48,7 +49,26 @@ class TextIntake:
         samples = unpack_samples(record, arrays)
         for sample in samples:
             _check_values(sample, self.spec.vocabulary)
-        return Completions(issued.tokens, samples)
+        if any(sample.versions for sample in samples):
+            for sample in samples:
+                _check_marks(sample, record.first_version, record.last_version)
+        return Completions(issued.tokens, samples, record.last_version)
+
+
+def _check_marks(sample: Sample, first_version: int, last_version: int) -> None:
+    """Raise Rejected unless a sample's marks give each of its tokens one of the record's versions, in order.
+
+    Versions must rise, so a sample has at most one mark for each, and that bounds the cost of auditing it.
+    """
+    marks = sample.versions
+    if not marks or marks[0].start != 0:
+        raise Rejected(Verdict.MALFORMED, "a sample does not say which version drew its first token")
+    if any(a.start >= b.start or a.version >= b.version for a, b in itertools.pairwise(marks)):
+        raise Rejected(Verdict.MALFORMED, "a sample's version marks are out of order")
+    if marks[-1].start >= len(sample.tokens) or not all(sample.mask[mark.start] for mark in marks):
+        raise Rejected(Verdict.MALFORMED, "a version mark is not at a token that the model drew")
+    if marks[0].version < first_version or marks[-1].version > last_version:
+        raise Rejected(Verdict.MALFORMED, f"a version mark is outside its versions {first_version} to {last_version}")
 
 
 def _check_values(sample: Sample, vocabulary: int) -> None:
