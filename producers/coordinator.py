@@ -28,8 +28,8 @@ SUSPENDED_SECONDS = 5.0
 """A gap this long between two rounds of planning means that this process was not running."""
 READ_AT_ONCE = 64
 
-Audit = Callable[[Group], bool]
-"""Verifies a group. Raises Rejected, or returns whether the pass was conclusive."""
+Audit = Callable[[Sequence[Group]], Sequence[Rejected | bool]]
+"""Verifies some groups together. Returns, for each, why it failed or else whether its pass was conclusive."""
 
 
 @dataclass(frozen=True)
@@ -182,16 +182,13 @@ class Coordinator:
         """Verify every group that is held for an audit. The audits themselves run outside the lock."""
         with self._lock:
             held = [group for _, group in self._dispatcher.ledger.auditing.values()]
-        for group in held:
-            if self._ending:
-                return
-            try:
-                result: Rejected | bool = audit(group)
-            except Rejected as rejected:
-                result = rejected
-            with self._lock:
+        if not held or self._ending:
+            return
+        results = audit(held)
+        with self._lock:
+            for group, result in zip(held, results, strict=True):
                 self._dispatcher.on_audit(group, result, time.monotonic())
-                self._notify()
+            self._notify()
 
     def settle(self, batch: Batch) -> None:
         """Count a batch as trained, and send its receipts."""

@@ -42,14 +42,17 @@ class UnusableBatch(Exception):
 class Verifier(Protocol):
     """Checks workers' claims against the learner's own weights. It is never called while they are changing."""
 
-    def check(self, group: Group[Any]) -> bool:
-        """Audit a group. Raises Rejected if a claim is false, and otherwise returns whether the pass was conclusive."""
+    def check(self, groups: Sequence[Group[Any]]) -> Sequence[Rejected | bool]:
+        """Audit some groups. Returns, for each, why it is rejected or else whether its pass was conclusive.
+
+        The learner may hold older weights until this returns, so no other thread may read them meanwhile.
+        """
 
     def regraded(self, group: Group[Any]) -> Group:
         """Return the group with rewards that the trainer has computed for itself. Raises Rejected."""
 
-    def before_update(self, groups: Sequence[Group[Any]]) -> None:
-        """Note how the present weights score these groups, to measure how far the coming update moves them."""
+    def before_update(self) -> None:
+        """Prepare to audit groups from the present weights after they have changed. Only a verified run calls it."""
 
     def after_update(self, version: int) -> None:
         """Note that the learner's weights are now `version`."""

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
@@ -35,9 +35,9 @@ class BatchSource(Protocol):
     @property
     def verifying(self) -> bool: ...
 
-    def take(self, audit: Callable[[Group], bool]) -> Batch | None: ...
+    def take(self, audit: Callable[[Sequence[Group]], Sequence[Rejected | bool]]) -> Batch | None: ...
 
-    def audit_held(self, audit: Callable[[Group], bool]) -> None: ...
+    def audit_held(self, audit: Callable[[Sequence[Group]], Sequence[Rejected | bool]]) -> None: ...
 
     def settle(self, batch: Batch) -> None: ...
 
@@ -112,9 +112,10 @@ class Trainer:
     def _take(self) -> Batch | None:
         """Wait for the next batch, auditing groups meanwhile. None once the run is ending."""
 
-        def audit(group: Group) -> bool:
+        def audit(groups: Sequence[Group]) -> Sequence[Rejected | bool]:
+            self.publisher.wait_until_read()  # An audit may put older weights in the learner while it runs.
             try:
-                return self.learner.verifier.check(group)
+                return self.learner.verifier.check(groups)
             finally:
                 self.learner.rest()
 
@@ -128,9 +129,7 @@ class Trainer:
         self.coordinator.update_summary(activity="training")
         began = time.monotonic()
         try:
-            report = self.learner.step(
-                batch.groups, self.step, self.publisher.version, lambda: self._before_update(batch)
-            )
+            report = self.learner.step(batch.groups, self.step, self.publisher.version, self._before_update)
         except UnusableBatch as error:
             self._discard(batch, error)
             return False
@@ -153,15 +152,15 @@ class Trainer:
             self.coordinator.end(Ending("finished", f"its reward reached train.target_reward={target:g}"))
         return True
 
-    def _before_update(self, batch: Batch) -> None:
+    def _before_update(self) -> None:
         """Finish all that reads the present weights, since the learner is about to change them."""
         self._update_began = time.monotonic()
-        if self.coordinator.verifying:
-            # What arrived during the backward pass can still be checked against the very weights that made it.
-            self.coordinator.audit_held(self.learner.verifier.check)
-            self.learner.verifier.before_update(batch.groups)
         # The last version was being encoded beside the backward pass, which only reads the weights.
         self.publisher.wait_until_read()
+        if self.coordinator.verifying:
+            # A trainer that never has to wait for a batch would otherwise never audit.
+            self.coordinator.audit_held(self.learner.verifier.check)
+            self.learner.verifier.before_update()
         self._mid_step = True
 
     def _discard(self, batch: Batch, error: UnusableBatch) -> None:

@@ -124,7 +124,7 @@ class Dispatcher:
         prompt, held = self.ledger.auditing.get(group.prompt_id, (None, None))
         if not prompt or held is not group:
             return
-        if isinstance(result, Rejected) and result.verdict == Verdict.ENV_ERROR:
+        if isinstance(result, Rejected) and result.verdict in (Verdict.ENV_ERROR, Verdict.STALE):
             self.trust.note_unfinished(group.worker)
             self._postpone(group.worker, group.lease, prompt, result, now)
         elif isinstance(result, Rejected):

@@ -57,7 +57,7 @@ def test_tokens_masks_and_log_probabilities_are_exact_across_turns(start, tmp_pa
     turns = []
     for rollout in done:
         samples = unpack_samples(*make_record(rollout, "spec"))
-        assert auditor.check(group(samples, rollout.task.tokens, ROW))
+        assert auditor.check([group(samples, rollout.task.tokens, ROW)]) == [True]
         for sample in (each for each in samples if not each.mask.all()):
             whole = reference_logprobs(tmp_path / "model", rollout.task.tokens, sample.tokens.tolist())
             np.testing.assert_allclose(sample.logprobs, whole * sample.mask, atol=1e-4)

@@ -8,7 +8,6 @@ from russet.environments.chat import Tokenizer
 from russet.environments.protocol import Environment, Grade
 from russet.environments.token_env import TokenEnv, TokenLimits
 from russet.models.network import Network
-from russet.queues.verdicts import Rejected
 from russet.trainer.config import TrainSection
 from russet.trainer.text.audit import Auditor
 from russet.trainer.text.policy import Policy
@@ -53,10 +52,8 @@ def altered(honest, **changes):
 )
 def test_a_false_claim_is_rejected_and_rounding_is_not(setting, verdict, changes):
     _, auditor, honest = setting
-    assert auditor.check(altered(honest, logprobs=lambda each: each.logprobs - 0.05))
-    with pytest.raises(Rejected) as raised:
-        auditor.check(altered(honest, **changes))
-    assert raised.value.verdict == verdict
+    passed, failed = auditor.check([altered(honest, logprobs=lambda s: s.logprobs - 0.05), altered(honest, **changes)])
+    assert (passed, failed.verdict) == (True, verdict)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +62,8 @@ def test_a_false_claim_is_rejected_and_rounding_is_not(setting, verdict, changes
 def test_a_stale_honest_group_passes_and_counts_only_if_the_weights_moved_little(setting, scale, measured, conclusive):
     network, auditor, honest = setting
     if measured:
-        auditor.before_update([honest])
+        auditor.check([honest])
+        auditor.before_update()
     network.parameters["model.norm.weight"].detach().mul_(scale)
     auditor.after_update(1)
-    assert auditor.check(honest) == conclusive
+    assert auditor.check([honest]) == [conclusive]

@@ -43,11 +43,23 @@ class Auditor:
         self._token_env = token_env
         self._regrade = regrade
         self._version = -1
+        self._audited: list[TextGroup] = []
         self._drift: dict[int, float] = {}
         """How far the step that made each version moved the log-probabilities."""
         self._scored_before_update: list[tuple[TextGroup, NDArray[np.float32]]] = []
 
-    def check(self, group: TextGroup) -> bool:
+    def check(self, groups: Sequence[TextGroup]) -> list[Rejected | bool]:
+        """Return, for each group, why it is rejected or else whether its log-probabilities could be judged."""
+        results: list[Rejected | bool] = []
+        for group in groups:
+            try:
+                results.append(self._check(group))
+            except Rejected as rejected:
+                results.append(rejected)
+        self._audited = list(groups[:DRIFT_GROUPS])
+        return results
+
+    def _check(self, group: TextGroup) -> bool:
         """Raise Rejected if a mask, reward or log-probability is false. Returns whether the last could be judged."""
         if not self._token_env.multi_turn and not all(sample.mask.all() for sample in group.experience.samples):
             raise Rejected(Verdict.MALFORMED, "it masks tokens, and this task has none but the model's")
@@ -73,9 +85,9 @@ class Auditor:
         ]
         return replace(group, experience=replace(completions, samples=samples))
 
-    def before_update(self, groups: Sequence[TextGroup]) -> None:
-        """Score a few of a batch's groups, which `after_update` scores again to measure the step's drift."""
-        self._scored_before_update = [(group, self._policy.score(group)) for group in groups[:DRIFT_GROUPS]]
+    def before_update(self) -> None:
+        """Score a few audited groups, which `after_update` scores again to measure the step's drift."""
+        self._scored_before_update = [(group, self._policy.score(group)) for group in self._audited]
 
     def after_update(self, version: int) -> None:
         """Note that the weights are now `version`, and measure how far the step moved them.
