@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from russet.queues.summary import Summary
+from russet.queues.summary import REWARD_REACHED, Summary
 from russet.queues.verdicts import MEANINGS, Verdict
 
 Kind = Literal[
@@ -78,10 +78,12 @@ def _group_findings(summary: Summary) -> Iterator[Finding]:
         reason = max(recent.dropped, key=recent.dropped.__getitem__)
         cause = f"{drops} of the last {returned} groups were dropped, most as {reason}"
         yield Finding("drops", cause, MEANINGS[Verdict(reason)].rstrip("."))
-    if recent.groups >= enough and recent.flat >= FLAT_SHARE * recent.groups:
+    # Flat groups are expected of a run that has finished by reaching its target.
+    solved = (summary.reason or "").startswith(REWARD_REACHED)
+    if not solved and recent.groups >= enough and recent.flat >= FLAT_SHARE * recent.groups:
         seen = f"{recent.flat} of the last {recent.groups} groups were flat, at a reward of {recent.flat_reward:.2f}"
         if recent.flat_reward >= 0.5:
-            cure = "Point data.path at harder prompts, or set train.target_reward to stop sooner"
+            cure = "Point data.path at harder prompts, or use train.target_reward to stop sooner"
             yield Finding("too_easy", f"the task is solved or too easy: {seen}", cure)
         else:
             cure = "Point data.path at easier prompts, raise rollout.group_size, or set env.shaping"

@@ -21,7 +21,7 @@ MAX_WORKERS = 1000
 
 _ADVICE = {panel.title: panel.advice for board in BOARDS for panel in board.panels}
 _ADVICE |= {
-    "Reward": "If it stays level with nothing named above, raise train.learning_rate.",
+    "Reward": "If it stays level and no problem is shown above, raise train.learning_rate.",
     "Tokens a second": "Sampled for the step's groups, flat ones included. If it is low, add workers.",
 }
 _CURVES = {

@@ -12,6 +12,8 @@ from russet.queues.verdicts import DROPS
 Activity = Literal["starting", "waiting for groups", "training", "evaluating", "checkpointing", "exporting", "ended"]
 PHASES = ("training", "waiting", "idle", "evaluating", "checkpointing", "other")
 """What the trainer's time is counted under. Without a batch it is `waiting` if there are prompts, and else `idle`."""
+REWARD_REACHED = "its reward reached train.target_reward"
+"""How `Summary.reason` begins for a run that has learnt its task."""
 
 
 class PromptCounts(BaseModel):

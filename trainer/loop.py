@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from russet.queues.batches import Batch, Ending
 from russet.queues.messages import Reference
 from russet.queues.records import Group
-from russet.queues.summary import Score, StepMetrics
+from russet.queues.summary import REWARD_REACHED, Score, StepMetrics
 from russet.queues.verdicts import Rejected
 from russet.trainer.checkpoints import Checkpoint, CheckpointFailed, Checkpoints, Manifest
 from russet.trainer.config import EvalSection, TrainSection
@@ -149,7 +149,7 @@ class Trainer:
         self.on_progress(metrics)
         target = self.config.target_reward
         if target is not None and metrics.reward >= target:
-            self.coordinator.end(Ending("finished", f"its reward reached train.target_reward={target:g}"))
+            self.coordinator.end(Ending("finished", f"{REWARD_REACHED}={target:g}"))
         return True
 
     def _before_update(self) -> None:

@@ -6,7 +6,7 @@ from russet.monitoring.diagnosis import KINDS, diagnose
 from russet.monitoring.report import render_report
 from russet.monitoring.status import status_view
 from russet.producers.dispatch.recent import RecentStats
-from russet.queues.summary import PromptCounts, Recent, Summary, WorkerSummary
+from russet.queues.summary import REWARD_REACHED, PromptCounts, Recent, Summary, WorkerSummary
 from russet.queues.verdicts import Verdict
 from tests.support.messages import group, sample
 
@@ -50,6 +50,14 @@ def test_each_finding_names_its_setting_in_status_and_the_report(kind):
 @pytest.mark.parametrize("calm", [summary(), summary(groups=3, flat=3), summary(seconds=5, trainer_waiting=1)])
 def test_a_healthy_run_or_thin_evidence_has_no_finding(calm):
     assert diagnose(calm) == []
+
+
+@pytest.mark.parametrize(
+    ("reason", "kinds"), [(f"{REWARD_REACHED}=0.97", []), ("it reached train.steps=30", ["too_easy"])]
+)
+def test_a_run_that_reached_its_target_reward_is_not_told_to_stop_sooner(reason, kinds):
+    finished = summary(flat=60, flat_reward=0.98).model_copy(update={"state": "finished", "reason": reason})
+    assert [finding.kind for finding in diagnose(finished)] == kinds
 
 
 def test_the_evidence_follows_what_happened_lately():
