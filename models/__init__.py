@@ -1,1 +1,1 @@
-"""What the torch engine and the trainer share: finding and loading a model, and its forward pass."""
+"""What the torch engine and the trainer share: finding a model, loading it, and its forward pass."""

@@ -1,9 +1,13 @@
+"""The recipe's `[model]` table."""
+
 from pydantic import Field
 
 from russet.sections import Section
 
 
 class ModelSection(Section):
+    """The model that a run starts from."""
+
     name: str = Field(min_length=1)
     """The model to train: its name on the Hugging Face Hub, or a folder."""
     revision: str = "main"

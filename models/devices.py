@@ -1,14 +1,38 @@
-"""Choosing where torch computes, and in what precision."""
+"""Choosing the device that torch computes on, and the precision and work sizes that suit it."""
 
+import math
 import os
+from dataclasses import dataclass
 
 import torch
 
 from russet.errors import UserError, brief
+from russet.models.cpu import sizes as cpu_sizes
+
+
+@dataclass(frozen=True)
+class WorkSizes:
+    """How work is cut up for a device. The defaults suit a GPU."""
+
+    attention_block: int = 256
+    """Without flash attention, short branches of a prefix tree share one masked call up to this many tokens."""
+    logits_per_slice: int = 1 << 26
+    """How many logits scoring holds in memory at a time."""
+    matrix_alignment: int = 64
+    """Scoring pads its matrices to a multiple of this, since cuBLAS takes slow kernels for unaligned ones."""
+    useful_micro_batch: float = math.inf
+    """The tokens in a micro-batch past which the device computes no faster."""
+
+
+def work_sizes(device: torch.device) -> WorkSizes:
+    """Return the block, slice and micro-batch sizes to use on `device`."""
+    if device.type == "cpu":
+        return WorkSizes(cpu_sizes.ATTENTION_BLOCK, cpu_sizes.LOGITS_PER_SLICE, 1, cpu_sizes.USEFUL_MICRO_BATCH)
+    return WorkSizes()
 
 
 def best_device() -> torch.device:
-    """CUDA, MPS or the CPU, whichever is there, unless RUSSET_DEVICE names one."""
+    """Return the device that RUSSET_DEVICE names, or else the first available of CUDA, MPS and the CPU."""
     if name := os.environ.get("RUSSET_DEVICE"):
         try:
             return torch.empty(0, device=name).device
@@ -20,18 +44,26 @@ def best_device() -> torch.device:
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware does it natively. On most CPUs it is several times slower than float32."""
+    """Return bfloat16 for a CUDA card that supports it natively, and float32 for any other device."""
+    # On most CPUs, bfloat16 is several times slower than float32.
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native else torch.float32
 
 
 def one_thread_only(device: torch.device) -> bool:
-    """torch's MPS back end can crash when two threads use it at once."""
+    """Return whether threads must take turns on `device`. torch's MPS back end can crash if two use it at once."""
     return device.type == "mps"
 
 
 def out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has an exception class for it."""
+    """Return whether `error` is a failed allocation, on any device."""
+    # Only CUDA's allocator has an exception class of its own. The others raise RuntimeError.
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        sign in str(error) for sign in ("out of memory", "can't allocate memory")
+        phrase in str(error) for phrase in ("out of memory", "can't allocate memory")
     )
+
+
+def release_cached_memory(device: torch.device) -> None:
+    """Return the GPU memory that torch has freed but still holds to the driver, so other processes can use it."""
+    if device.type in ("cuda", "mps"):
+        getattr(torch, device.type).empty_cache()

@@ -1,62 +1,83 @@
-"""The log-probabilities of chosen tokens, with only a slice of the vocabulary's logits in memory at a time."""
+"""The output layer and its softmax, computed one slice of the vocabulary at a time to save memory."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from russet.models.cpu.linear import product
+from russet.models.cpu.linear import matmul_transposed
+from russet.models.devices import work_sizes
 
-ON_CPU, ELSEWHERE = 1 << 21, 1 << 26
-"""Logits in a slice: on a CPU few enough to stay in its cache, and on a GPU enough to keep it busy."""
-NARROWEST = 256
-
-
-def chosen_logprobs(hidden: Tensor, weight: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    """`(hidden @ weight.T / temperature).log_softmax(-1)[rows, targets]` in float32."""
-    found: Tensor = _Chosen.apply(hidden, weight, rows, targets, temperature)  # type: ignore[no-untyped-call]
-    return found
+MIN_SLICE_IDS = 256
 
 
-def _slices(
-    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float
-) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-    """Each slice, its logits as [ids, positions], each target's place in it, and which targets are in it."""
-    width = max(NARROWEST, (ON_CPU if hidden.is_cpu else ELSEWHERE) // max(hidden.shape))
+def target_logprobs(hidden: Tensor, weight: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    """Return `(hidden @ weight.T / temperature).log_softmax(-1)[rows, targets]` in float32, with its gradient."""
+    if padding := -len(hidden) % work_sizes(hidden.device).matrix_alignment:
+        hidden = functional.pad(hidden, (0, 0, 0, padding))
+    logprobs: Tensor = _TargetLogprobs.apply(hidden, weight, rows, targets, temperature)  # type: ignore[no-untyped-call]
+    return logprobs
+
+
+class _Slice(NamedTuple):
+    """The logits of one range of token ids."""
+
+    ids: slice
+    logits: Tensor
+    """Float32 and divided by the temperature, as [ids, positions]."""
+    target_offsets: Tensor
+    """Each target's index in the slice, clamped to lie within it."""
+    has_target: Tensor
+    """Whether each target really is in the slice."""
+
+
+def _vocabulary_slices(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> Iterator[_Slice]:
+    """Compute and yield the logits, one slice of the vocabulary at a time."""
+    sizes = work_sizes(hidden.device)
+    width = max(MIN_SLICE_IDS, sizes.logits_per_slice // max(hidden.shape))
+    width += -width % sizes.matrix_alignment
     for start in range(0, len(weight), width):
-        part = slice(start, start + width)
-        logits = product(weight[part], hidden).float()
-        places = (targets - start).clamp_(0, len(logits) - 1)
-        yield part, logits if temperature == 1 else logits.div_(temperature), places, places + start == targets
+        ids = slice(start, start + width)
+        logits = matmul_transposed(weight[ids], hidden).float()
+        if temperature != 1:
+            logits.div_(temperature)
+        offsets = (targets - start).clamp_(0, len(logits) - 1)
+        yield _Slice(ids, logits, offsets, offsets + start == targets)
 
 
-class _Chosen(torch.autograd.Function):
+class _TargetLogprobs(torch.autograd.Function):
+    """An online softmax over vocabulary slices. The backward pass computes each slice's logits again."""
+
     @staticmethod
     def forward(
         context: Any, hidden: Tensor, weight: Tensor, rows: Tensor, targets: Tensor, temperature: float
     ) -> Tensor:
-        chosen = hidden.new_zeros(len(rows), dtype=torch.float32)
-        peak, total = (hidden.new_full([len(hidden)], value, dtype=torch.float32) for value in (-torch.inf, 0))
-        for _, logits, places, inside in _slices(hidden, weight, targets, temperature):
-            chosen = torch.where(inside, logits[places, rows], chosen)
-            higher = torch.maximum(peak, logits.amax(0))
-            peak, total = higher, total * (peak - higher).exp() + logits.sub_(higher).exp_().sum(0)
-        context.save_for_backward(hidden, weight, rows, targets, peak, total)
+        target_logits = hidden.new_zeros(len(rows), dtype=torch.float32)
+        maximum = hidden.new_full([len(hidden)], -torch.inf, dtype=torch.float32)
+        sum_exp = torch.zeros_like(maximum)
+        for _, logits, offsets, has_target in _vocabulary_slices(hidden, weight, targets, temperature):
+            target_logits = torch.where(has_target, logits[offsets, rows], target_logits)
+            new_maximum = torch.maximum(maximum, logits.amax(0))
+            sum_exp = sum_exp * (maximum - new_maximum).exp() + logits.sub_(new_maximum).exp_().sum(0)
+            maximum = new_maximum
+        context.save_for_backward(hidden, weight, rows, targets, maximum, sum_exp)
         context.temperature = temperature
-        return chosen - peak[rows] - total.log()[rows]
+        return target_logits - maximum[rows] - sum_exp.log()[rows]
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, rows, targets, peak, total = context.saved_tensors
+        hidden, weight, rows, targets, maximum, sum_exp = context.saved_tensors
         gradient = gradients[0] / context.temperature
-        scale = -torch.zeros_like(total).index_add_(0, rows, gradient) / total
-        by_hidden = hidden.new_zeros(hidden.T.shape, dtype=torch.float32)
-        by_weight = torch.empty_like(weight) if context.needs_input_grad[1] else None
-        for part, logits, places, inside in _slices(hidden, weight, targets, context.temperature):
-            by_logits = logits.sub_(peak).exp_().mul_(scale)
-            by_logits = by_logits.index_put_((places, rows), gradient * inside, accumulate=True).to(hidden.dtype)
-            by_hidden += product(weight[part].T, by_logits.T)
-            if by_weight is not None:
-                by_weight[part] = product(by_logits, hidden.T)
-        return by_hidden.T.to(hidden.dtype), by_weight, None, None, None
+        softmax_scale = -torch.zeros_like(sum_exp).index_add_(0, rows, gradient) / sum_exp
+        hidden_grad = hidden.new_zeros(hidden.T.shape, dtype=torch.float32)
+        weight_grad = torch.empty_like(weight) if context.needs_input_grad[1] else None
+        for ids, logits, offsets, has_target in _vocabulary_slices(hidden, weight, targets, context.temperature):
+            logits_grad = logits.sub_(maximum).exp_().mul_(softmax_scale)
+            logits_grad.index_put_((offsets, rows), gradient * has_target, accumulate=True)
+            logits_grad = logits_grad.to(hidden.dtype)
+            hidden_grad += matmul_transposed(weight[ids].T, logits_grad.T)
+            if weight_grad is not None:
+                weight_grad[ids] = matmul_transposed(logits_grad, hidden.T)
+        return hidden_grad.T.to(hidden.dtype), weight_grad, None, None, None

@@ -1,4 +1,4 @@
-"""Log-probabilities of completions, with shared prefixes computed once."""
+"""Log-probabilities of completions under a network, with shared prefixes computed once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,38 +8,46 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from russet.models.devices import work_sizes
 from russet.models.layouts import TreeLayout
 from russet.models.network import Network
-from russet.models.tree import Tree
+from russet.models.tree import PrefixTree
 
 
 @dataclass(frozen=True)
 class Continuation:
+    """A prompt, the tokens that follow it, and a mask of which of those to score."""
+
     prompt: Sequence[int]
     tokens: NDArray[np.int32]
     mask: NDArray[np.bool_]
 
 
 def score(network: Network, continuations: Sequence[Continuation], temperature: float) -> Tensor:
-    """The log-probability of every token whose mask is set, end to end. -> [tokens]"""
-    return network.enter(lambda: _score(network, continuations, temperature))
-
-
-def likeliest(network: Network, tokens: Sequence[int], positions: int, count: int) -> tuple[Tensor, Tensor]:
-    """After each of the last tokens: the highest log-probabilities, and their ids. -> twice [positions, count]"""
-    layout = TreeLayout(Tree([tokens]), network.device)
-    with torch.no_grad():
-        found = network.enter(lambda: network.log_softmax(network.hidden(layout)[-positions:], 1.0))
-    values, ids = found.topk(min(count, found.shape[1]))
-    return values, ids
-
-
-def _score(network: Network, continuations: Sequence[Continuation], temperature: float) -> Tensor:
-    sequences = [np.concatenate([each.prompt, each.tokens[:-1]]) for each in continuations]
-    tree = Tree(sequences, on_cpu=network.device.type == "cpu")
-    pairs = zip(continuations, tree.paths, strict=True)
-    predictors = np.concatenate([path[len(each.prompt) - 1 :][each.mask] for each, path in pairs])
+    """Return the log-probability of every token whose mask is set, in one flat tensor, from one forward pass."""
+    tree = PrefixTree([np.concatenate([each.prompt, each.tokens[:-1]]) for each in continuations])
+    # The node before a token is the one that predicts it. Identical completions share their nodes.
+    predicting_nodes = np.concatenate(
+        [path[len(each.prompt) - 1 :][each.mask] for each, path in zip(continuations, tree.paths, strict=True)]
+    )
     tokens = np.concatenate([each.tokens[each.mask] for each in continuations]).astype(np.int64)
-    arrays = (*np.unique(predictors, return_inverse=True), tokens)
-    nodes, rows, targets = (torch.from_numpy(each).to(network.device) for each in arrays)
-    return network.logprobs(network.hidden(TreeLayout(tree, network.device))[nodes], rows, targets, temperature)
+    nodes, rows = (
+        torch.from_numpy(each).to(network.device) for each in np.unique(predicting_nodes, return_inverse=True)
+    )
+    targets = torch.from_numpy(tokens).to(network.device)
+    layout = TreeLayout(tree, network.device, block_size=work_sizes(network.device).attention_block)
+    return network.run_unsharded(
+        lambda: network.target_logprobs(network.hidden_states(layout)[nodes], rows, targets, temperature)
+    )
+
+
+def top_logprobs(network: Network, tokens: Sequence[int], positions: int, count: int) -> tuple[Tensor, Tensor]:
+    """Return the `count` likeliest next tokens after each of the last `positions` tokens of a sequence.
+
+    The result is their log-probabilities at temperature 1 and their ids, each as [positions, count].
+    """
+    layout = TreeLayout(PrefixTree([tokens]), network.device)
+    with torch.no_grad():
+        logprobs = network.run_unsharded(lambda: network.log_softmax(network.hidden_states(layout)[-positions:], 1.0))
+    values, ids = logprobs.topk(min(count, logprobs.shape[1]))
+    return values, ids

@@ -1,4 +1,4 @@
-"""Finding the starting model, and the files that describe it to workers."""
+"""Finding and checking the starting model, and writing the files that describe it to workers."""
 
 import shutil
 from dataclasses import dataclass
@@ -13,25 +13,31 @@ from russet.errors import UserError, brief
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "lfm2", "lfm2_moe")
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-"""Those under which a position's rotation does not depend on what else is in the batch."""
-DESCRIPTION = (
+"""The rotary scalings under which a position's rotation does not depend on what else is in the batch."""
+DESCRIPTION_FILES = (
     *("config.json", "generation_config.json", "chat_template.jinja", "tokenizer.json", "tokenizer.model"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
 )
-_NAMES_CODE = ("auto_map", "model_file")
+"""A model's config and tokenizer files: all that a worker needs besides the weights."""
+_KEYS_THAT_NAME_CODE = ("auto_map", "model_file")
 
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A model pinned to one revision: a Hub name with its commit, or a folder."""
+
     name: str
     revision: str
     """A Hub commit, or `local` for a folder."""
 
     def fetch(self, weights: bool = True) -> Path:
+        """Return the model's folder, downloading it if necessary. Without `weights`, those are not downloaded."""
         if self.revision == "local":
-            folder = _model_in(Path(self.name).expanduser())
+            folder = _model_folder(Path(self.name).expanduser())
         else:
-            patterns = [*DESCRIPTION, *(["model*.safetensors", "model.safetensors.index.json"] if weights else [])]
+            patterns = list(DESCRIPTION_FILES)
+            if weights:
+                patterns += ["model*.safetensors", "model.safetensors.index.json"]
             try:
                 folder = Path(snapshot_download(self.name, revision=self.revision, allow_patterns=patterns))
             except Exception as error:
@@ -42,29 +48,31 @@ class ModelSource:
 
 
 def locate_model(name: str, revision: str) -> ModelSource:
-    """Pin a model and check that it can be trained, reading nothing but its config."""
-    folder = Path(name).expanduser()
-    if not (folder := _model_in(folder)).is_dir() and (folder.parent / "run.json").exists():
+    """Resolve a folder or Hub name to a pinned model, and check from its config alone that russet can train it."""
+    folder = _model_folder(Path(name).expanduser())
+    if not folder.is_dir() and (folder.parent / "run.json").exists():
         raise UserError(f"model.name: the run in {name} has not ended. Stop it, or use `russet export`.")
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
         raise UserError(f"model.name: {name} is an adapter alone. Give the merged model, from `russet export`.")
     if folder.is_dir():
-        config, source = folder / "config.json", ModelSource(name, "local")
+        config = folder / "config.json"
+        source = ModelSource(name, "local")
     elif name.startswith(("/", ".", "~")) or folder.exists():
         raise UserError(f"model.name: {name} is not a folder. Give a model's folder, or its name on the Hub.")
     else:
-        config = _hub_config(name, revision)
+        config = _download_config(name, revision)
         source = ModelSource(name, config.parent.name)
-    _check(name, _read(config))
+    _check_trainable(name, _read_json(config))
     return source
 
 
-def _model_in(folder: Path) -> Path:
-    """A run's folder stands for the model that it ended with."""
+def _model_folder(folder: Path) -> Path:
+    """Return the final model's folder if `folder` is a run's, and otherwise `folder` itself."""
     return folder / "model" if (folder / "run.json").exists() else folder
 
 
-def _hub_config(name: str, revision: str) -> Path:
+def _download_config(name: str, revision: str) -> Path:
+    """Return the path of a Hub model's config, in a folder named for its commit. Offline, a cached copy will do."""
     try:
         commit = HfApi().model_info(name, revision=revision, timeout=15).sha
         return Path(hf_hub_download(name, "config.json", revision=commit))
@@ -84,14 +92,15 @@ def _hub_config(name: str, revision: str) -> Path:
         ) from error
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(orjson.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"Cannot read {path}: {brief(error)}. Give a folder that transformers saved.") from error
 
 
-def _check(name: str, config: dict[str, Any]) -> None:
+def _check_trainable(name: str, config: dict[str, Any]) -> None:
+    """Raise UserError, with the reason, if russet would compute the model with this config wrongly."""
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     if config.get("model_type") not in ARCHITECTURES:
@@ -108,16 +117,16 @@ def _check(name: str, config: dict[str, Any]) -> None:
 
 
 def write_description(source: Path, folder: Path) -> None:
-    """Write the tokenizer, and a config that transformers and mlx-lm read alike, to `folder`."""
+    """Copy a model's tokenizer to `folder`, with a config that transformers and mlx-lm read alike."""
     from transformers import AutoConfig
 
     folder.mkdir(parents=True, exist_ok=True)
-    for name in DESCRIPTION:
+    for name in DESCRIPTION_FILES:
         if (source / name).exists():
             shutil.copyfile(source / name, folder / name)
     # Every default is spelt out, since the two libraries' differ (for tied embeddings, among others).
     config = AutoConfig.from_pretrained(source, trust_remote_code=False).to_dict()
-    for key in (*_NAMES_CODE, "_name_or_path", "torch_dtype"):
+    for key in (*_KEYS_THAT_NAME_CODE, "_name_or_path", "torch_dtype"):
         config.pop(key, None)
     # transformers 5 keeps these under `rope_parameters` alone, where mlx-lm may not look.
     scaling = dict(config["rope_parameters"])
@@ -132,17 +141,20 @@ def write_description(source: Path, folder: Path) -> None:
 
 @dataclass(frozen=True)
 class Limits:
+    """The token ids that a model can produce, the length that it can read, and the ids that end its turn."""
+
     vocabulary: int
-    """Ids that have both a logit and a token."""
+    """The number of ids that have both a logit and a token."""
     context: int
     stop_ids: frozenset[int]
 
 
 def read_limits(folder: Path, tokens: int, eos_id: int | None) -> Limits:
-    """What a folder written by `describe`, and its tokenizer, say about the model's input and output."""
-    config, generation = _read(folder / "config.json"), folder / "generation_config.json"
+    """Read a model's limits from a folder that `write_description` wrote, given its tokenizer's size and EOS id."""
+    config = _read_json(folder / "config.json")
+    generation = folder / "generation_config.json"
     stops: set[int] = set() if eos_id is None else {eos_id}
-    for settings in (config, _read(generation) if generation.exists() else {}):
+    for settings in (config, _read_json(generation) if generation.exists() else {}):
         eos = settings.get("eos_token_id")
         stops.update([eos] if isinstance(eos, int) else eos or ())
     return Limits(min(config["vocab_size"], tokens), config["max_position_embeddings"], frozenset(stops))

@@ -1,4 +1,4 @@
-"""From torch's parameters to the plane's tensors, which have the names and shapes of a model's own files."""
+"""Converting between torch's parameters and the plane's tensors, which are named and shaped as in a model's files."""
 
 from collections.abc import Iterator
 
@@ -6,67 +6,74 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from russet.models.quantising import Grid
+from russet.models.cpu.bits import truncate_to_bfloat16
+from russet.models.quantising import Int8Grid
 from russet.weights.planes import Bits, WeightFormat, quantised_part_names
 
-_STACKED = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
+_EXPERT_MATRICES = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
+"""For each of transformers' stacked expert parameters, the matrices that one expert's part of it holds."""
 
 
-def plain_name(name: str) -> str:
-    """Without what peft adds."""
+def strip_peft_name(name: str) -> str:
+    """Remove the parts that peft adds to a parameter's name."""
     return name.replace(".base_layer.", ".").replace(".default.", ".")
 
 
-def pieces(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Views of a parameter, or of anything with its leading dimensions. transformers stacks a layer's experts."""
+def split_experts(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Yield a named view of each expert's matrices in a stacked parameter, or any other parameter unchanged.
+
+    `tensor` may also be something with the parameter's leading dimensions, such as its quantisation scales.
+    """
     stem, _, last = name.rpartition(".")
     if not stem.endswith(".experts"):
         yield name, tensor
         return
+    matrices = _EXPERT_MATRICES[last]
     for number, expert in enumerate(tensor):
-        for matrix, view in zip(_STACKED[last], expert.chunk(len(_STACKED[last])), strict=True):
+        for matrix, view in zip(matrices, expert.chunk(len(matrices)), strict=True):
             yield f"{stem}.{number}.{matrix}.weight", view
 
 
-def is_quantised(form: WeightFormat, name: str, shape: tuple[int, ...]) -> bool:
-    piece, view = next(pieces(name, torch.empty(shape, device="meta")))
-    return form.quantises(piece, tuple(view.shape))
+def is_quantised(weight_format: WeightFormat, name: str, shape: tuple[int, ...]) -> bool:
+    """Return whether the format publishes this parameter as int8 codes, and not in bfloat16."""
+    plane_name, view = next(split_experts(name, torch.empty(shape, device="meta")))
+    return weight_format.quantises(plane_name, tuple(view.shape))
 
 
-def encoded(weights: Tensor, grid: Grid | None) -> list[Tensor]:
-    """A parameter as it is published, in tensors of its own: bfloat16, or as codes, scales and biases."""
-    return (
-        [grid.codes(weights), grid.scales.clone(), grid.biases.clone()]
-        if grid
-        else [weights.to(torch.bfloat16, copy=True)]
-    )
+def encode_parameter(weights: Tensor, grid: Int8Grid | None) -> list[Tensor]:
+    """Return new tensors that hold a parameter as published: its codes, scales and biases, or with no grid bfloat16."""
+    if grid:
+        return [grid.codes(weights), grid.scales.clone(), grid.biases.clone()]
+    return [weights.to(torch.bfloat16, copy=True)]
 
 
 def named_bits(name: str, tensors: list[Tensor]) -> Iterator[tuple[str, Bits]]:
-    """What `encoded` gave for a whole parameter, as the plane's tensors."""
+    """Yield the result of `encode_parameter` as the plane's named arrays, on the host."""
     for index, tensor in enumerate(tensors):
-        for piece, view in pieces(name, tensor):
-            yield quantised_part_names(piece)[index] if index else piece, _as_bits(view)
+        for plane_name, view in split_experts(name, tensor):
+            yield quantised_part_names(plane_name)[index] if index else plane_name, _to_numpy(view)
 
 
-def as_bfloat16(rounded: Tensor) -> Tensor:
-    """A copy of a tensor whose values bfloat16 holds exactly."""
-    if rounded.dtype != torch.float32 or not rounded.is_cpu or not rounded.numel():
-        return rounded.to(torch.bfloat16, copy=True)
-    # Not by torch: it would give this thread its own team of threads, and then every team stops spinning, and is slow.
-    return torch.from_numpy(rounded.numpy().view(np.int16)[..., 1::2].copy()).view(torch.bfloat16)
+def copy_as_bfloat16(rounded: Tensor) -> Tensor:
+    """Return a bfloat16 copy of a tensor whose values bfloat16 holds exactly."""
+    if rounded.is_cpu and rounded.dtype == torch.float32 and rounded.numel():
+        return truncate_to_bfloat16(rounded)
+    return rounded.to(torch.bfloat16, copy=True)
 
 
 def to_bits(rounded: Tensor) -> Bits:
-    """Takes no memory on a GPU, which a cache may have filled."""
-    return _as_bits(as_bfloat16(rounded) if rounded.is_cpu else rounded.cpu().bfloat16())
-
-
-def _as_bits(tensor: Tensor) -> Bits:
-    return (
-        tensor.cpu().numpy() if tensor.dtype == torch.uint8 else tensor.view(torch.int16).cpu().numpy().view(np.uint16)
-    )
+    """Return the bfloat16 bit patterns of a tensor whose values bfloat16 holds exactly, as a new array."""
+    # A GPU's tensor is converted on the host, because the KV cache may have filled the GPU.
+    return _to_numpy(copy_as_bfloat16(rounded) if rounded.is_cpu else rounded.cpu().bfloat16())
 
 
 def from_bits(bits: Bits) -> Tensor:
+    """Return a new bfloat16 tensor on the CPU that has these bit patterns."""
     return torch.tensor(bits.view(np.int16)).view(torch.bfloat16)
+
+
+def _to_numpy(tensor: Tensor) -> Bits:
+    """Return uint8 codes as they are, and bfloat16 values as uint16 bit patterns."""
+    if tensor.dtype == torch.uint8:
+        return tensor.cpu().numpy()
+    return tensor.view(torch.int16).cpu().numpy().view(np.uint16)

@@ -1,7 +1,6 @@
-"""Sequences laid out as a prefix tree, so that whatever they share is computed once.
+"""Token sequences merged into a prefix tree, so that whatever they share is computed once.
 
 A group's prompt, the chat template's opening and identical completions all become shared nodes.
-Nodes are numbered depth first, so node j is an ancestor of node i exactly when j <= i < ends[j].
 """
 
 from collections.abc import Sequence
@@ -11,55 +10,76 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Indices = NDArray[np.int64]
-BLOCK = 256
-"""Short branches share an attention call up to this many nodes. A longer branch has its own."""
 
 
 @dataclass(frozen=True)
-class Block:
-    """Nodes that attend in one call. They can see only one another and `ancestors`."""
+class Span:
+    """The nodes from `start` up to `stop`. They attend only to one another and to `ancestors`."""
 
     start: int
     stop: int
     ancestors: Indices
 
 
-class Tree:
-    def __init__(self, sequences: Sequence[ArrayLike], on_cpu: bool = False) -> None:
-        block = BLOCK // 2 if on_cpu else BLOCK  # There a call costs little, beside the masked scores in a larger one.
+class PrefixTree:
+    """A tree with one node for each distinct prefix of some token sequences.
+
+    Nodes are numbered depth first, so node j is node i or one of its ancestors exactly when j <= i < subtree_ends[j].
+    """
+
+    tokens: Indices
+    positions: Indices
+    """Each node's position in its sequences, which is its depth."""
+    parents: Indices
+    """Each node's parent, or -1 for a first token."""
+    subtree_ends: Indices
+    paths: list[Indices]
+    """The nodes of each sequence, in the order that the sequences were given."""
+    branches: list[Span]
+    """The tree cut into chains, in node order. Each is what one sequence adds to those before it."""
+
+    def __init__(self, sequences: Sequence[ArrayLike]) -> None:
         arrays = [np.asarray(sequence, np.int64) for sequence in sequences]
-        most = sum(map(len, arrays))
-        tokens, positions, parents, ends = (np.empty(most, np.int64) for _ in range(4))
-        self.paths: list[Indices] = [tokens[:0]] * len(arrays)
-        """For each sequence, its tokens' nodes."""
-        self.blocks: list[Block] = []
-        size, previous, path = 0, tokens[:0], tokens[:0]
+        tokens, positions, parents, subtree_ends = np.empty((4, sum(map(len, arrays))), np.int64)
+        previous = path = np.empty(0, np.int64)
+        self.paths = [path] * len(arrays)
+        self.branches = []
+        size = 0
+        # In sorted order, a sequence shares its longest prefix with the one just before it.
         for index in sorted(range(len(arrays)), key=lambda index: arrays[index].tobytes()):
             sequence = arrays[index]
-            shared = _common_length(previous, sequence)
-            start, size = size, size + len(sequence) - shared
+            shared = _common_prefix_length(previous, sequence)
+            start = size
+            size += len(sequence) - shared
             path = np.concatenate([path[:shared], np.arange(start, size)])
             tokens[start:size] = sequence[shared:]
             positions[start:size] = np.arange(shared, len(sequence))
             parents[start:size] = np.concatenate([[-1], path])[shared:-1]
-            ends[path] = size
-            if self.blocks and (size - self.blocks[-1].start <= block or size == start):
-                self.blocks[-1] = Block(self.blocks[-1].start, size, self.blocks[-1].ancestors)
-            else:
-                self.blocks.append(Block(start, size, path[:shared]))
-            self.paths[index], previous = path, sequence
-        self.tokens, self.positions, self.parents, self.ends = (
-            tokens[:size],
-            positions[:size],
-            parents[:size],
-            ends[:size],
-        )
+            subtree_ends[path] = size
+            if size > start:
+                self.branches.append(Span(start, size, path[:shared]))
+            self.paths[index] = path
+            previous = sequence
+        self.tokens = tokens[:size]
+        self.positions = positions[:size]
+        self.parents = parents[:size]
+        self.subtree_ends = subtree_ends[:size]
 
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def blocks(self, limit: int) -> list[Span]:
+        """Merge neighbouring branches into spans of at most `limit` nodes. A longer branch is a span by itself."""
+        blocks: list[Span] = []
+        for branch in self.branches:
+            if blocks and branch.stop - blocks[-1].start <= limit:
+                blocks[-1] = Span(blocks[-1].start, branch.stop, blocks[-1].ancestors)
+            else:
+                blocks.append(branch)
+        return blocks
 
-def _common_length(first: Indices, second: Indices) -> int:
+
+def _common_prefix_length(first: Indices, second: Indices) -> int:
     length = min(len(first), len(second))
     different = np.flatnonzero(first[:length] != second[:length])
     return int(different[0]) if len(different) else length

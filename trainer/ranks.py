@@ -1,4 +1,8 @@
-"""The processes that `torchrun` starts. Rank 0 runs russet, and tells the others what to compute with it."""
+"""Training on several GPUs, with one process (a rank) for each, as `torchrun` starts them.
+
+Rank 0 runs the whole of russet. The other ranks only compute: whenever rank 0 calls a method that is marked
+`@collective`, it broadcasts the call, and they make the same one.
+"""
 
 import functools
 import os
@@ -16,75 +20,95 @@ from torch import Tensor, distributed
 
 from russet.models.devices import best_device
 
-FOREVER = timedelta(days=365)
-"""A rank waits for its next order for as long as rank 0 waits for workers."""
+CONTROL_TIMEOUT = timedelta(days=365)
+"""How long a rank waits for the next call. Rank 0 may be waiting for workers, which has no limit."""
 
 
 class Ranks:
-    """With one rank, nothing here communicates."""
+    """This process's place among the trainer's ranks, and the collective operations between them.
 
-    def __init__(self, device: torch.device, rank: int = 0, size: int = 1, orders: Any = None) -> None:
-        self.device, self.rank, self.size, self._orders = device, rank, size, orders
+    With one rank, nothing here communicates. With several, only one thread at a time may use it.
+    """
+
+    def __init__(self, device: torch.device, rank: int = 0, size: int = 1, control_group: Any = None) -> None:
+        """`control_group` is a gloo process group, which carries `broadcast`."""
+        self.device = device
+        self.rank = rank
+        self.size = size
+        self._control_group = control_group
         self.broken = False
-        """A joint call failed, so the ranks may be out of step and can do nothing more."""
+        """Whether a collective call has failed. The ranks may then be out of step, and can do nothing more."""
 
     def rows(self, total: int) -> slice:
-        """This rank's share of a tensor's first dimension, as FSDP cuts it."""
-        each = -(-total // self.size)
-        return slice(min(total, self.rank * each), min(total, (self.rank + 1) * each))
+        """Return this rank's rows of a tensor that has `total` of them, as FSDP shards it."""
+        per_rank = -(-total // self.size)
+        return slice(min(total, self.rank * per_rank), min(total, (self.rank + 1) * per_rank))
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Return the sum of every rank's `tensor`, which it may overwrite."""
         if self.size > 1:
-            distributed.all_reduce(tensor := tensor.to(self.device))
+            tensor = tensor.to(self.device)
+            distributed.all_reduce(tensor)
         return tensor
 
-    def joined(self, share: Tensor, total: int) -> Tensor:
-        """The whole tensor, from every rank's rows of it."""
+    def all_gather_rows(self, shard: Tensor, total: int) -> Tensor:
+        """Return a whole tensor of `total` rows, given this rank's rows of it."""
         if self.size == 1:
-            return share
-        each = -(-total // self.size)
-        padded = share.new_zeros((each, *share.shape[1:]), device=self.device)
-        padded[: len(share)] = share
-        shares = [torch.empty_like(padded.view(torch.uint8)) for _ in range(self.size)]
-        distributed.all_gather(shares, padded.view(torch.uint8))
-        return torch.cat(shares).view(share.dtype)[:total]
+            return shard
+        per_rank = -(-total // self.size)
+        padded = shard.new_zeros((per_rank, *shard.shape[1:]), device=self.device)
+        padded[: len(shard)] = shard
+        shards = [torch.empty_like(padded.view(torch.uint8)) for _ in range(self.size)]
+        distributed.all_gather(shards, padded.view(torch.uint8))
+        return torch.cat(shards).view(shard.dtype)[:total]
 
     def all_gather_object(self, value: Any) -> list[Any]:
-        return [self.broadcast(value, speaker) for speaker in range(self.size)]
+        """Return every rank's `value`, in rank order."""
+        return [self.broadcast(value, source) for source in range(self.size)]
 
-    def broadcast(self, value: Any, speaker: int = 0) -> Any:
-        """The speaker's value, by way of JSON. torch's own calls for objects would pickle it."""
+    def broadcast(self, value: Any, source: int = 0) -> Any:
+        """Return the `value` of rank `source`. It travels as JSON, where torch's own calls would pickle it."""
         if self.size == 1:
             return value
-        speaking = self.rank == speaker
-        data = torch.frombuffer(bytearray(to_json(value if speaking else None)), dtype=torch.uint8)
-        distributed.broadcast(length := torch.tensor(len(data)), speaker, self._orders)
-        distributed.broadcast(data := data if speaking else data.new_empty(int(length)), speaker, self._orders)
-        return value if speaking else orjson.loads(data.numpy().tobytes())
+        sending = self.rank == source
+        data = torch.frombuffer(bytearray(to_json(value if sending else None)), dtype=torch.uint8)
+        length = torch.tensor(len(data))
+        distributed.broadcast(length, source, self._control_group)
+        if not sending:
+            data = data.new_empty(int(length))
+        distributed.broadcast(data, source, self._control_group)
+        return value if sending else orjson.loads(data.numpy().tobytes())
 
     def follow(self, build: Callable[[Any], object]) -> None:
-        """The life of any rank but 0. Its first order is what to build, and each later one a method to call."""
+        """Run a rank other than 0, until rank 0 broadcasts None.
+
+        The first broadcast is passed to `build`. Each later one is a call to a `@collective` method of what it built.
+        """
         if (setup := self.broadcast(None)) is None:
             return
         # torchrun passes a signal to every rank, and rank 0 needs them all for its last checkpoint.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
-        built = build(setup)
-        methods = functools.cache(lambda name: validate_call(getattr(type(built), name).__wrapped__))
-        while order := self.broadcast(None):
-            methods(order[0])(built, *order[1])
+        target = build(setup)
+        # pydantic turns the JSON arguments back into the types that each method declares.
+        method_named = functools.cache(lambda name: validate_call(getattr(type(target), name).__wrapped__))
+        while call := self.broadcast(None):
+            name, arguments = call
+            method_named(name)(target, *arguments)
 
 
 @contextmanager
 def process_group() -> Iterator[Ranks]:
-    """Under torchrun."""
-    rank, size, device = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), best_device()
-    if device.type == "cuda":
-        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    """Join the other processes that torchrun started, and yield this one's `Ranks`. Rank 0's exit ends the others."""
+    rank = int(os.environ["RANK"])
+    if best_device().type == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
     else:
         device = torch.device("cpu")
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    ranks = Ranks(device, rank, size, distributed.new_group(backend="gloo", timeout=FOREVER))
+    control_group = distributed.new_group(backend="gloo", timeout=CONTROL_TIMEOUT)
+    ranks = Ranks(device, rank, int(os.environ["WORLD_SIZE"]), control_group)
     try:
         yield ranks
     finally:
@@ -95,11 +119,11 @@ def process_group() -> Iterator[Ranks]:
         distributed.destroy_process_group()
 
 
-class _Ranked(Protocol):
+class _HasRanks(Protocol):
     ranks: Ranks
 
 
-Owner = TypeVar("Owner", bound=_Ranked)
+Owner = TypeVar("Owner", bound=_HasRanks)
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 
@@ -107,19 +131,22 @@ Returned = TypeVar("Returned")
 def collective(
     method: Callable[Concatenate[Owner, Arguments], Returned],
 ) -> Callable[Concatenate[Owner, Arguments], Returned]:
-    """A method that every rank runs when rank 0 calls it. Its arguments are positional, and it calls no other."""
+    """Make every rank run a method when rank 0 calls it.
+
+    Only positional arguments are sent, and they must convert to JSON. It must not call another collective method.
+    """
 
     @functools.wraps(method)
-    def ordered(self: Owner, /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Returned:
+    def call_on_every_rank(self: Owner, /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Returned:
         ranks = self.ranks
         if ranks.broken:
             raise RuntimeError("an earlier failure left the ranks out of step")
         if ranks.device.type == "cuda" and ranks.device.index is not None:
-            torch.cuda.set_device(ranks.device)  # Each thread has its own, and the publisher's calls here too.
-        ranks.broken = ranks.size > 1
+            torch.cuda.set_device(ranks.device)  # The current device is per thread, and the publisher calls here too.
+        ranks.broken = ranks.size > 1  # Stays set if the call raises.
         ranks.broadcast([method.__name__, arguments])
         returned = method(self, *arguments, **keywords)
         ranks.broken = False
         return returned
 
-    return ordered
+    return call_on_every_rank

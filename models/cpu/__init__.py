@@ -1,1 +1,1 @@
-"""Speed-ups that only a CPU needs. Nothing here runs on a GPU."""
+"""Speed-ups that only a CPU needs. A reader who follows the GPU path can skip this package."""

@@ -1,7 +1,7 @@
-"""Dividing a machine's cores between a trainer and its local workers, by which of them are computing just now.
+"""Sharing a machine's cores between a trainer and its local workers, according to which of them are computing.
 
-Threads that outnumber cores spin waiting for one another, and a fixed split idles the share of whoever is waiting.
-So each process has a byte in a shared file, which is 1 while it computes.
+Threads that outnumber the cores spin while they wait for one another, and a fixed split leaves the cores of a waiting
+process idle. So each process has one byte in a shared file, which is 1 while it computes.
 """
 
 import functools
@@ -11,28 +11,34 @@ import os
 import torch
 
 
-class Cores:
+class CoreShare:
+    """This process's share of the cores. Only the thread that computes calls it."""
+
     def __init__(self, setting: str | None) -> None:
-        """`setting` is `PLACE:CORES:FILE`. With none, torch's own thread count stands."""
-        self._flags: mmap.mmap | None = None
+        """`setting` is `INDEX:CORES:FILE`, where INDEX is this process's byte. With None, the methods do nothing."""
+        self._busy_flags: mmap.mmap | None = None
         if setting:
-            place, count, path = setting.split(":", 2)
-            self._place, self._count = int(place), int(count)
+            index, core_count, path = setting.split(":", 2)
+            self._index = int(index)
+            self._core_count = int(core_count)
             with open(path, "r+b") as file:
-                self._flags = mmap.mmap(file.fileno(), 0)
+                self._busy_flags = mmap.mmap(file.fileno(), 0)
 
     def take(self) -> None:
-        """Call often while computing."""
-        if self._flags:
-            self._flags[self._place] = 1
-            if (threads := max(1, self._count // max(1, sum(self._flags[:])))) != torch.get_num_threads():
+        """Mark this process as busy, and set torch's thread count to an equal share among the busy processes."""
+        if self._busy_flags:
+            self._busy_flags[self._index] = 1
+            threads = max(1, self._core_count // max(1, sum(self._busy_flags[:])))
+            if threads != torch.get_num_threads():
                 torch.set_num_threads(threads)
 
     def rest(self) -> None:
-        if self._flags:
-            self._flags[self._place] = 0
+        """Mark this process as idle, so that the others take its cores."""
+        if self._busy_flags:
+            self._busy_flags[self._index] = 0
 
 
 @functools.cache
-def cores() -> Cores:
-    return Cores(os.environ.get("RUSSET_CORES"))
+def cores() -> CoreShare:
+    """Return this process's `CoreShare`, as configured by RUSSET_CORES."""
+    return CoreShare(os.environ.get("RUSSET_CORES"))

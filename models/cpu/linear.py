@@ -1,66 +1,103 @@
-"""float32 linear layers through oneDNN, which on x86 processors is up to twice as fast as torch's own choice."""
+"""float32 matrix products through oneDNN, which on x86 processors is up to twice as fast as torch's default."""
 
-import math
 import platform
+from collections.abc import Iterable
 from typing import Any
 
 import psutil
 import torch
 from torch import Tensor, nn
 
-USABLE = platform.machine() in ("x86_64", "AMD64") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-PACK_AFTER = 24
-"""Passes at the same weights, by which time packing them has paid for itself."""
+HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+PACK_AFTER_STEPS = 24
+"""The number of decoding steps at the same weights after which packing them has paid for itself."""
 
 
-def speed_up(model: nn.Module) -> list["Linear"]:
-    """Does nothing where oneDNN is missing or is not known to help."""
-    layers: list[Any] = [each for each in model.modules() if type(each) is nn.Linear and USABLE]
-    for layer in layers:
-        layer.__class__ = Linear
-    return layers
+def can_use_onednn(like: Tensor) -> bool:
+    """Return whether a tensor is float32 on an x86 processor, where oneDNN is known to help."""
+    return HAS_ONEDNN and like.is_cpu and like.dtype == torch.float32
 
 
-def product(inputs: Tensor, weight: Tensor) -> Tensor:
-    """`inputs @ weight.T` on any device, with no gradient."""
-    suits = USABLE and inputs.is_cpu and inputs.dtype == torch.float32 and inputs.numel() and weight.numel()
-    return _product(inputs, weight) if suits else inputs @ weight.T
+def matmul_transposed(inputs: Tensor, weight: Tensor) -> Tensor:
+    """Return `inputs @ weight.T` on any device, through oneDNN where that helps. Use it only without autograd."""
+    if can_use_onednn(inputs) and inputs.numel() and weight.numel():
+        return _onednn_linear(inputs, weight)
+    return inputs @ weight.T
 
 
-def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return output
 
 
-class _Differentiable(torch.autograd.Function):
+class _OneDnnProduct(torch.autograd.Function):
+    """`inputs @ weight.T` through oneDNN in both directions. oneDNN's own operator has no gradient."""
+
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor) -> Tensor:
         context.save_for_backward(inputs, weight)
-        return _product(inputs, weight)
+        return _onednn_linear(inputs, weight)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        (inputs, weight), gradient, wanted = context.saved_tensors, gradients[0], context.needs_input_grad
-        by_weight = _product(gradient.flatten(0, -2).T, inputs.flatten(0, -2).T) if wanted[1] else None
-        return _product(gradient, weight.T) if wanted[0] else None, by_weight
+        inputs, weight = context.saved_tensors
+        gradient = gradients[0]
+        inputs_grad = weight_grad = None
+        if context.needs_input_grad[1]:
+            weight_grad = _onednn_linear(gradient.flatten(0, -2).T, inputs.flatten(0, -2).T)
+        if context.needs_input_grad[0]:
+            inputs_grad = _onednn_linear(gradient, weight.T)
+        return inputs_grad, weight_grad
 
 
-class Linear(nn.Linear):
+class OneDnnLinear(nn.Linear):
+    """A linear layer that computes through oneDNN when its input is float32."""
+
     packed: Tensor | None = None
-    """A copy of the weight in the processor's own order. Whoever changes the weight sets this to None."""
+    """A copy of the weight in oneDNN's own memory order, which `WeightPacker` makes and drops."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.dtype != torch.float32 or not input.is_cpu or not input.numel():
+        if not can_use_onednn(input) or not input.numel():
             return super().forward(input)
         if not torch.is_grad_enabled():
-            return _product(input, self.weight if self.packed is None else self.packed, self.bias)
-        output: Tensor = _Differentiable.apply(input, self.weight)  # type: ignore[no-untyped-call]
+            return _onednn_linear(input, self.weight if self.packed is None else self.packed, self.bias)
+        output: Tensor = _OneDnnProduct.apply(input, self.weight)  # type: ignore[no-untyped-call]
         return output if self.bias is None else output + self.bias
 
 
-def pack(layers: list[Linear], memory: float = math.inf) -> None:
-    """Only where the second copy is small beside the memory that is free, and beside `memory` bytes."""
-    layers = [layer for layer in layers if layer.weight.is_cpu and layer.weight.dtype == torch.float32]
-    if 4 * sum(layer.weight.nbytes for layer in layers) < min(memory, psutil.virtual_memory().available):
-        for layer in (each for each in layers if each.packed is None):
-            layer.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 32)
+def use_onednn(module: nn.Module) -> None:
+    """Turn the linear layers in `module` into `OneDnnLinear` in place, on x86. LoRA's thin matrices are left alone."""
+    for name, layer in module.named_modules():
+        if HAS_ONEDNN and type(layer) is nn.Linear and "lora_" not in name:
+            layer.__class__ = OneDnnLinear
+
+
+class WeightPacker:
+    """Keeps packed copies of an engine's oneDNN weights while they stay unchanged, which makes decoding faster.
+
+    It does nothing for modules that have no float32 `OneDnnLinear`, and so nothing on a GPU.
+    """
+
+    def __init__(self, modules: Iterable[nn.Module], memory: float) -> None:
+        """`memory` is the machine's, in bytes."""
+        layers = (layer for module in modules for layer in module.modules() if isinstance(layer, OneDnnLinear))
+        self._layers = [layer for layer in layers if can_use_onednn(layer.weight)]
+        self._memory = memory
+        self._steps = 0
+
+    def count_step(self) -> None:
+        """Count a decoding step, and pack the weights after enough of them if the copies take little of the memory."""
+        self._steps += 1
+        if self._steps != PACK_AFTER_STEPS:
+            return
+        size = sum(layer.weight.nbytes for layer in self._layers)
+        if 4 * size < min(self._memory, psutil.virtual_memory().available):
+            for layer in self._layers:
+                layer.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 32)
+
+    def invalidate(self) -> None:
+        """Drop the packed copies and restart the count. Call this whenever a weight changes."""
+        if self._steps:
+            self._steps = 0
+            for layer in self._layers:
+                layer.packed = None

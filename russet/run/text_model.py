@@ -12,7 +12,7 @@ from russet.run.folder import RunFolder
 from russet.run.preflight import Plan
 from russet.trainer.checkpoints import Checkpoint
 from russet.trainer.ranks import Ranks
-from russet.trainer.text.building import Setup, build_policy, write_base
+from russet.trainer.text.building import PolicySetup, build_policy, write_base
 from russet.trainer.text.policy import Policy
 from russet.weights.anchors import open_anchor
 from russet.weights.chain import BASE_PREFIX, BaseWeights, base_from_listing
@@ -32,7 +32,7 @@ def load_policy(
     needs_base = bool(recipe.train.lora_rank or recipe.train.kl_penalty)
     if needs_base:
         _ensure_base(plan, folder)
-    setup = Setup(
+    setup = PolicySetup(
         description=folder.description,
         model=None if checkpoint or recipe.train.lora_rank else plan.source.fetch(),
         base=folder.base if needs_base else None,

@@ -1,55 +1,35 @@
-"""The contract that both engines keep."""
+"""The behaviour that every engine must have."""
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
-import mlx.core as mx
 import numpy as np
 import pytest
 import torch
 
-from russet.consumers.text.engines import mlx_engine
-from russet.consumers.text.engines.mlx_engine import _sample
 from russet.consumers.text.engines.protocol import SamplingParams
-from russet.models.cpu import attention
-from russet.models.scoring import Continuation, score
 from russet.models.source import ARCHITECTURES
-from russet.queues.text import TextTask
 from russet.weights.anchors import write_anchor
 from russet.weights.deltas import Delta, DeltaWriter
 from russet.weights.planes import digest_of
 from russet.weights.updates import WrongTensors, stage_anchor, stage_deltas
+from tests.support.decoding import (
+    LONG,
+    SHORT,
+    decode,
+    decode_a_changing_batch,
+    resume_beside_other_rows,
+    task,
+    trainer_logprobs,
+)
 from tests.support.rollouts import DrivenRollouts, ungraded
 from tests.support.tiny import reference_logprobs
-
-SHORT, LONG = [1, 9, 3], [1, 4, 5, 6, 7, 8, 9, 10, 11, 12, 3, 4]
-
-
-def task(lease, tokens=SHORT, samples=4, length=8, **fields):
-    return TextTask(lease=lease, tokens=tokens, prompt={}, samples=samples, max_new_tokens=length, seed=lease, **fields)
-
-
-def decode(engine, tasks, temperature=0.6, rows=8, stop_ids=(2,)):
-    with DrivenRollouts(engine, ungraded(stop_ids), temperature, rows) as rollouts:
-        rollouts.add(tasks)
-        return {rollout.task.lease: rollout.rows for rollout in rollouts.finish()}
-
-
-def trainers(network, prompt, row, temperature=0.6):
-    continuation = Continuation(prompt, np.array(row.tokens, np.int32), np.ones(len(row.tokens), bool))
-    with torch.no_grad():
-        return score(network, [continuation], temperature).numpy()
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_log_probabilities_are_the_trainers_while_rows_come_and_go(load, tiny, architecture):
     engine, network = load(tiny(architecture, tied=architecture != "qwen2"))
-    tasks = [task(lease, [SHORT, LONG, [1]][lease % 3], length=3 + 5 * lease) for lease in range(7)]
-    done = decode(engine, tasks, rows=10)
-    assert len({len(row.tokens) for rows in done.values() for row in rows}) > 5
-    for each in tasks:
-        for row in done[each.lease]:
-            np.testing.assert_allclose(row.logprobs, trainers(network, each.tokens, row), atol=1e-3)
+    assert decode_a_changing_batch(engine, network).max() < 1e-3
 
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])
@@ -66,60 +46,29 @@ def test_a_template_is_computed_once_for_prompts_that_come_one_by_one(load, tiny
         rows = decode(engine, [task(lease, prompt, length=3)], stop_ids=())[lease]
         computed.append(counts[0])
         for row in rows:
-            np.testing.assert_allclose(row.logprobs, trainers(network, prompt, row), atol=1e-3)
+            np.testing.assert_allclose(row.logprobs, trainer_logprobs(network, prompt, row), atol=1e-3)
     assert computed[0] > len(template)
     assert max(computed[2:6]) <= 3
 
 
 def test_copies_are_computed_once_until_they_differ(load, tiny):
     engine, _ = load(tiny("lfm2"))
-    dice, told = (
+    sampling, continuations = (
         SamplingParams(np.ones(4, np.float32), np.full(4, 0.5, np.float32)),
         [[5, 6, 7], [5, 6, 8], [5, 9, 7], [5, 6, 7]],
     )
-    engine.admit([SHORT], [4], dice)
-    for tokens, lines in zip(zip(*told, strict=True), [1, 2, 3], strict=True):
-        draw = engine.step(tokens, dice)
-        assert len(engine._cache.lines) == lines
-    for tokens, token, logprob in zip(told, draw.tokens, draw.logprobs, strict=True):
+    engine.admit([SHORT], [4], sampling)
+    for tokens, slots in zip(zip(*continuations, strict=True), [1, 2, 3], strict=True):
+        sampled = engine.step(tokens, sampling)
+        assert len(engine._cache.slots) == slots
+    for tokens, token, logprob in zip(continuations, sampled.tokens, sampled.logprobs, strict=True):
         assert logprob == pytest.approx(reference_logprobs(tiny("lfm2"), SHORT + tokens, [token])[0], abs=1e-4)
 
 
-@pytest.mark.parametrize("load", ["mlx"], indirect=True)
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
-def test_mlx_decodes_with_the_layers_that_metal_uses_as_with_its_cpu_step(load, tiny, monkeypatch, architecture):
-    engine, _ = load(tiny(architecture, tied=architecture != "qwen2"))
-    tasks = [task(lease, [SHORT, LONG][lease % 2], length=4 + 5 * lease) for lease in range(4)]
-    fast = decode(engine, tasks, rows=10)
-    monkeypatch.setattr(mlx_engine, "_on_cpu", lambda: False)
-    monkeypatch.delattr(mlx_engine, "mlx_cpu")
-    for lease, rows in decode(engine, tasks, rows=10).items():
-        for plain, row in zip(rows, fast[lease], strict=True):
-            assert plain.tokens == row.tokens
-            np.testing.assert_allclose(plain.logprobs, row.logprobs, atol=1e-4)
-
-
-@pytest.mark.parametrize("load", ["torch"], indirect=True)
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_torch_decodes_with_the_attention_that_gpus_use_as_with_its_sums(load, tiny, monkeypatch, architecture):
-    engine, _ = load(tiny(architecture))
-    tasks = [task(lease, [SHORT, LONG][lease % 2], length=4 + 15 * lease) for lease in range(4)]
-    monkeypatch.setattr(attention, "suits", lambda _: True)
-    fast = decode(engine, tasks, rows=10, stop_ids=())
-    monkeypatch.setattr(attention, "suits", lambda _: False)
-    monkeypatch.delattr(attention, "Sums")
-    for lease, rows in decode(engine, tasks, rows=10, stop_ids=()).items():
-        for plain, row in zip(rows, fast[lease], strict=True):
-            assert plain.tokens == row.tokens
-            np.testing.assert_allclose(plain.logprobs, row.logprobs, atol=1e-4)
-
-
-def test_mlx_samples_on_a_gpu_as_it_does_on_the_cpu():
-    rng, lines = np.random.default_rng(0), [0, 0, 2, 1, 2]
-    logits = rng.normal(0, 3, (3, 50)).astype(np.float32)
-    dice = SamplingParams(np.array([0.6, 0.6, 1, 0, 1], np.float32), rng.random(5, np.float32))
-    for ours, theirs in zip(_sample(mx, mx.array(logits), dice, lines), _sample(np, logits, dice, lines), strict=True):
-        np.testing.assert_allclose(ours.tolist(), theirs, atol=1e-5)
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_a_parked_row_resumes_beside_other_rows_with_the_trainers_log_probabilities(load, tiny, architecture):
+    engine, network = load(tiny(architecture))
+    assert resume_beside_other_rows(engine, network).max() < 1e-3
 
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])
@@ -140,11 +89,11 @@ def test_rope_settings_saved_by_transformers_5_hold_over_512_tokens(load, tiny, 
 
 def test_tokens_are_drawn_as_often_as_their_reported_probabilities(load, tiny):
     uniforms = np.linspace(0, 1, 500, endpoint=False, dtype=np.float32)
-    draw = load(tiny("llama"))[0].admit([SHORT], [500], SamplingParams(np.full(500, 0.6, np.float32), uniforms))
-    reported = dict(zip(draw.tokens, np.exp(draw.logprobs), strict=True))
+    sampled = load(tiny("llama"))[0].admit([SHORT], [500], SamplingParams(np.full(500, 0.6, np.float32), uniforms))
+    reported = dict(zip(sampled.tokens, np.exp(sampled.logprobs), strict=True))
     assert len(reported) == 13
     for token, probability in reported.items():
-        assert draw.tokens.count(token) / 500 == pytest.approx(probability, abs=0.003)
+        assert sampled.tokens.count(token) / 500 == pytest.approx(probability, abs=0.003)
 
 
 def test_evaluation_is_greedy_beside_sampled_rows(load, tiny):
@@ -160,7 +109,7 @@ def test_ids_that_have_no_token_are_left_out_on_both_sides(load, tiny):
     engine, network = load(tiny("llama", logits=128), vocabulary=100)
     rows = decode(engine, [task(0, samples=16, length=16)], stop_ids=())[0]
     assert 90 < max(token for row in rows for token in row.tokens) < 100
-    np.testing.assert_allclose(rows[0].logprobs, trainers(network, SHORT, rows[0]), atol=1e-3)
+    np.testing.assert_allclose(rows[0].logprobs, trainer_logprobs(network, SHORT, rows[0]), atol=1e-3)
 
 
 def test_a_flat_models_samples_all_differ_in_a_thread_across_jobs_and_workers(load, tiny):
@@ -202,15 +151,15 @@ def test_a_delta_lands_between_steps_and_leaves_no_stale_prefix(load, tiny, tmp_
     assert [row.logprobs for row in after] != [row.logprobs for row in before]
     for row in after:
         tolerance = 1e-3 if dtype == "float32" else 0.1
-        np.testing.assert_allclose(row.logprobs, trainers(network, SHORT, row), atol=tolerance)
+        np.testing.assert_allclose(row.logprobs, trainer_logprobs(network, SHORT, row), atol=tolerance)
 
 
 def test_bfloat16_logits_get_a_float32_softmax(load, tiny):
     engine, _ = load(tiny("llama"), dtype="bfloat16")
-    draw = engine.admit(
+    sampled = engine.admit(
         [SHORT], [200], SamplingParams(np.ones(200, np.float32), np.linspace(0, 0.999, 200, dtype=np.float32))
     )
-    reported = dict(zip(draw.tokens, draw.logprobs, strict=True))
+    reported = dict(zip(sampled.tokens, sampled.logprobs, strict=True))
     assert len(reported) == 13
     assert np.exp(list(reported.values())).sum() == pytest.approx(1, abs=1e-5)
 
@@ -228,13 +177,13 @@ def test_200_jobs_and_an_allocation_error_leave_memory_level(load, tiny):
     engine, _ = load(tiny("llama"))
     step, sizes = engine.step, []
 
-    def failing_once(tokens, dice):
+    def failing_once(tokens, sampling):
         stored = engine._cache
         held = itertools.chain(*(stored.keys_values.values() if hasattr(stored, "keys_values") else stored.state))
         sizes.append(sum(each.nbytes for each in held))
         if len(sizes) == 20:
             raise MemoryError("made to fail")
-        return step(tokens, dice)
+        return step(tokens, sampling)
 
     engine.step = failing_once
     done = decode(engine, [task(lease, samples=2, length=2 + lease % 5) for lease in range(200)], rows=8)

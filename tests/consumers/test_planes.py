@@ -11,8 +11,7 @@ import torch
 import transformers
 
 from russet.consumers.text.engines.choice import load_engine
-from russet.consumers.text.engines.protocol import SamplingParams
-from russet.models.quantising import Grid
+from russet.models.quantising import Int8Grid
 from russet.models.source import ARCHITECTURES
 from russet.weights import chain
 from russet.weights.anchors import open_anchor, write_source
@@ -23,23 +22,13 @@ from russet.weights.planes import PLANES, WeightFormat, digest_of, float32_to_bf
 from russet.weights.publisher import Publisher
 from russet.weights.stores import FolderStore
 from russet.weights.updates import stage_anchor, stage_deltas
+from tests.support.decoding import PROMPT, sample_one_row
 from tests.support.learners import batch, learner_for, step
 from tests.support.messages import group, sample
 from tests.support.tiny import reference_logprobs
 
-PROMPT = [1, 9, 3, 4, 5]
 FORMS = [(architecture, plane, 0) for architecture in ARCHITECTURES for plane in PLANES]
 FORMS += [("llama", "bf16", 4), ("qwen2", "int8g64", 4), ("lfm2_moe", "int8g64", 4)]
-
-
-def drawn(engine):
-    rng, tokens, logprobs = np.random.default_rng(0), [], []
-    for _ in range(12):
-        dice = SamplingParams(np.ones(1, np.float32), rng.random(1, np.float32))
-        draw = engine.step(tokens[-1:], dice) if tokens else engine.admit([PROMPT], [1], dice)
-        tokens, logprobs = tokens + draw.tokens, logprobs + draw.logprobs
-    engine.keep([])
-    return tokens, logprobs
 
 
 def write_plane(path, learner):
@@ -81,7 +70,7 @@ def test_all_agree_after_an_anchor_and_after_deltas(tiny, tmp_path, architecture
                 patches += stage_anchor(tmp_path / "base", rest, digest_of(base)) if rank else []
             for patch in patches:
                 engine.write(patch)
-            tokens, logprobs = drawn(engine)
+            tokens, logprobs = sample_one_row(engine)
             np.testing.assert_allclose(logprobs, learner.score(group([sample(tokens)], PROMPT)), atol=2e-4)
         wanted.append(logprobs)
     publisher.close()
@@ -95,7 +84,7 @@ def test_all_agree_after_an_anchor_and_after_deltas(tiny, tmp_path, architecture
     np.testing.assert_allclose(reference_logprobs(tmp_path / "model", PROMPT, tokens), logprobs, atol=2e-4)
     if "int8" in kinds:
         loaded, quantised = mx.load(str(write_plane(tmp_path / "anchor.safetensors", learner))), set()
-        for name, view in learner.network.views():
+        for name, view in learner.network.weight_views():
             if (stem := name.removesuffix("weight")) + "scales" in loaded:
                 scales, biases = (loaded[stem + part].astype(mx.float32) for part in ("scales", "biases"))
                 assert np.array_equal(mx.dequantize(loaded[name], scales, biases, 64, 8), view.numpy())
@@ -119,19 +108,19 @@ def test_mlx_never_holds_more_than_the_int8_weights(tiny, tmp_path):
 def test_a_group_keeps_its_scale_until_a_weight_leaves_its_range():
     weights = torch.randn(50, 128, generator=torch.manual_seed(0)) * torch.logspace(-6, 3, 50)[:, None]
     weights[0], weights[1] = 0, 7.3
-    grid = Grid.fit(weights)
+    grid = Int8Grid.fit(weights)
     steps = grid.scales.float().repeat_interleave(64, 1)
-    assert ((grid.nearest(weights) - weights).abs() <= 0.501 * steps).all()
+    assert ((grid.round(weights) - weights).abs() <= 0.501 * steps).all()
     assert grid.refit(weights + steps) is grid.refit(weights - steps) is grid
     weights[20, 70] = 2 * weights[20].max()
     moved = grid.refit(weights)
     assert (moved.scales != grid.scales).nonzero().tolist() == [[20, 1]]
-    assert moved.nearest(weights)[20, 70].item() == pytest.approx(weights[20, 70].item(), rel=0.01)
+    assert moved.round(weights)[20, 70].item() == pytest.approx(weights[20, 70].item(), rel=0.01)
 
 
 def test_the_least_nudge_changes_almost_no_code():
     weights = (0.1 * torch.randn(1000, 256, generator=torch.manual_seed(0))).bfloat16().float()
-    grid = Grid.fit(weights)
+    grid = Int8Grid.fit(weights)
     assert (grid.codes(weights + 1e-7) != grid.codes(weights - 1e-7)).float().mean() < 2e-4
 
 
@@ -143,11 +132,12 @@ def test_numpy_rounds_to_bfloat16_as_torch_does():
 @pytest.mark.parametrize("architecture", ["llama", "lfm2_moe"])
 def test_only_adapters_are_published_peft_loads_them_and_the_base_never_changes(tiny, tmp_path, architecture):
     learner = learner_for(model := tiny(architecture, width=64), tmp_path, lora_rank=4)
-    base = {name: view.clone() for name, view in learner.network.views() if not is_adapter(name)}
+    base = {name: view.clone() for name, view in learner.network.weight_views() if not is_adapter(name)}
     step(learner, batch())
     assert len({digest_of(dict(learner.plane())) for _ in range(100)}) == 1
-    assert all(is_adapter(name) for name, _ in learner.plane())
-    assert all(torch.equal(view, base[name]) for name, view in learner.network.views() if name in base)
+    assert {is_adapter(name) for name, _ in learner.plane()} == {True}
+    after = dict(learner.network.weight_views())
+    assert {torch.equal(after[name], before) for name, before in base.items()} == {True}
 
     write_adapter(tmp_path, dict(learner.plane()), WeightFormat("bf16", 4, 8), str(model), "local")
     adapted = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(model), tmp_path)

@@ -6,7 +6,7 @@ import torch
 from russet.models.source import write_description
 from russet.trainer.config import TrainSection
 from russet.trainer.ranks import Ranks
-from russet.trainer.text.building import Setup, build_policy, write_base
+from russet.trainer.text.building import PolicySetup, build_policy, write_base
 from russet.weights.planes import WeightFormat
 from tests.support.messages import group, sample
 
@@ -20,7 +20,7 @@ def setup_for(model, folder, plane="bf16", **settings):
     if config.lora_rank or config.kl_penalty:
         write_base(model, form, base := folder / "base")
     fields = {"vocabulary": 13, "temperature": 1.0, "max_new_tokens": 12, "seed": 0, "checkpoint": None}
-    return Setup(description=folder / "description", model=model, base=base, form=form, train=config, **fields)
+    return PolicySetup(description=folder / "description", model=model, base=base, form=form, train=config, **fields)
 
 
 def learner_for(model, folder, device="cpu", **settings):

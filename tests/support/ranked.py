@@ -9,15 +9,15 @@ from safetensors.torch import save_file
 
 from russet.trainer.checkpoints import Checkpoints, Manifest
 from russet.trainer.ranks import process_group
-from russet.trainer.text.building import Setup, build_policy
+from russet.trainer.text.building import PolicySetup, build_policy
 from russet.trainer.text.master_weights import MasterWeights
 from tests.support.learners import batch, step
 
 
 def train(learner, folder):
-    learner.prove_fit(4, 12)
+    learner.smoke_step(4, 12)
     step(learner, batch(0))
-    learner.likeliest([1, 2, 3], 2, 2)
+    learner.top_logprobs([1, 2, 3], 2, 2)
     gradient, update = step(learner, batch(1))
     Checkpoints(folder / "checkpoints").save(Manifest(), learner.save)
     safetensors.numpy.save_file(dict(learner.plane()), folder / "plane")
@@ -34,9 +34,9 @@ if __name__ == "__main__":
     MasterWeights.step = watched_step
     with process_group() as ranks:
         for number, folder in enumerate(map(Path, sys.argv[1:]), 2):
-            setup = Setup.model_validate_json((folder / "setup").read_bytes())
+            setup = PolicySetup.model_validate_json((folder / "setup").read_bytes())
             if ranks.rank:
-                ranks.follow(lambda setup: build_policy(Setup.model_validate(setup), ranks))
+                ranks.follow(lambda setup: build_policy(PolicySetup.model_validate(setup), ranks))
             else:
                 train(build_policy(ranks.broadcast(setup), ranks), folder)
                 if number < len(sys.argv):

@@ -9,16 +9,16 @@ from tests.support.learners import batch, learner_for, step
 
 def cramped(learner, room, room_if_recomputing=0):
     """Makes a pass of more tokens than there is room for fail as the allocator does, part of the way through."""
-    hidden, sizes = learner.network.hidden, []
+    hidden, sizes = learner.network.hidden_states, []
 
     def limited(layout):
         sizes.append(size := len(layout.tokens))
         output = hidden(layout)
-        if size > max(room, room_if_recomputing * learner.network.recomputing):
+        if size > max(room, room_if_recomputing * learner.network.activation_checkpointing):
             output.register_hook(lambda _: torch.empty(1 << 60, dtype=torch.uint8))
         return output
 
-    learner.network.hidden = limited
+    learner.network.hidden_states = limited
     return sizes
 
 
@@ -29,7 +29,7 @@ def test_out_of_memory_halves_the_micro_batch_then_recomputes_and_the_gradient_i
     roomy, tight = (learner_for(tiny("lfm2"), tmp_path, micro_batch_tokens=64) for _ in range(2))
     cramped(tight, room, 20)
     assert tight.backward(batch()).loss == pytest.approx(roomy.backward(batch()).loss, abs=1e-6)
-    assert (tight.budget <= 32, tight.recomputing) == (True, recomputing)
+    assert (tight.micro_batch_tokens <= 32, tight.activation_checkpointing) == (True, recomputing)
     for name, master in roomy.masters.values.items():
         torch.testing.assert_close(tight.masters.values[name].grad, master.grad, atol=1e-6, rtol=1e-4)
 
@@ -49,12 +49,12 @@ def test_activation_checkpointing_keeps_less(tiny, tmp_path):
 def test_the_smoke_step_tries_the_longest_sample_changes_nothing_and_refuses_what_cannot_fit(tiny, tmp_path):
     learner = learner_for(tiny("llama"), tmp_path)
     before, sizes = {key: value.clone() for key, value in learner.state().items()}, cramped(learner, 100)
-    learner.prove_fit(40, 60)
+    learner.smoke_step(40, 60)
     assert max(sizes) == 99  # The last token is only predicted.
     assert all(torch.equal(value, before[key]) for key, value in learner.state().items())
     assert all(master.grad is None for master in learner.masters.values.values())
     with pytest.raises(UserError, match=r"no memory for one sample of 140 tokens. Lower rollout\.max_new_tokens"):
-        learner.prove_fit(40, 100)
+        learner.smoke_step(40, 100)
 
 
 @pytest.mark.parametrize("plane", ["bf16", "int8g64"])
@@ -63,7 +63,7 @@ def test_a_runaway_step_is_cut_down_to_the_kl_budget_and_reported_raw(tiny, tmp_
         learner_for(tiny("llama", width=64), tmp_path, plane=plane, kl_budget=each) for each in (0, 0.1, 0)
     )
     groups = batch(groups=1)
-    watched = np.concatenate([np.full(each.mask.sum(), each.reward != 0.5) for each in groups[0].samples])
+    watched = np.concatenate([np.full(each.mask.sum(), each.reward != 0.5) for each in groups[0].experience.samples])
     before = free.score(groups[0])
     step(free, groups, 1.0)
     _, update = step(guarded, groups, 1.0)

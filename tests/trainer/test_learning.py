@@ -8,8 +8,8 @@ from russet.models.network import Network
 from russet.models.scoring import Continuation, score
 from russet.trainer.checkpoints import Checkpoints, Manifest
 from russet.trainer.config import TrainSection
-from russet.trainer.text.losses import Tokens, advantages, dppo
-from russet.trainer.text.packing import examples_of, pack
+from russet.trainer.text.losses import LossInputs, advantages, dppo
+from russet.trainer.text.packing import build_examples, pack
 from russet.trainer.text.policy import Policy
 from russet.weights.planes import digest_of
 from tests.support.messages import group, sample
@@ -33,7 +33,7 @@ def step(learner, groups):
 
 
 def packed(groups, budget):
-    return pack(examples_of(groups, TrainSection(), 50, 0), budget)
+    return pack(build_examples(groups, TrainSection(), 50, 0), budget)
 
 
 def scored(learner, tokens):
@@ -69,7 +69,7 @@ def test_advantages_are_not_scaled():
 def test_a_tokens_loss_and_gradient(p, q, advantage, weight):
     logprob = torch.tensor([math.log(p)], requires_grad=True)
     loss, masked = dppo(
-        Tokens(logprob, torch.tensor([math.log(q)]), torch.tensor([float(advantage)]), None), TrainSection()
+        LossInputs(logprob, torch.tensor([math.log(q)]), torch.tensor([float(advantage)]), None), TrainSection()
     )
     loss.backward()
     assert (loss.item(), logprob.grad.item()) == pytest.approx((-weight * math.log(p), -weight), rel=1e-5)
@@ -132,7 +132,7 @@ def resumed(learner, fresh, folder):
     Checkpoints(folder).save(Manifest(step=1), learner.save)
     for key, tensor in Checkpoints(folder).latest().tensors():
         fresh.restore(key, tensor)
-    fresh.masters.restored()
+    fresh.masters.update_network()
     return fresh
 
 
@@ -161,7 +161,7 @@ def test_a_resumed_learner_takes_the_very_same_next_step(make, tmp_path):
     torch.manual_seed(123)
     for key, tensor in Checkpoints(tmp_path).latest().tensors():
         fresh.restore(key, tensor)
-    fresh.masters.restored()
+    fresh.masters.update_network()
     assert torch.equal(torch.get_rng_state(), state)
     for each in (learner, fresh):
         step(each, MIXED[1:])
@@ -170,6 +170,6 @@ def test_a_resumed_learner_takes_the_very_same_next_step(make, tmp_path):
 
 
 def test_groups_share_a_micro_batch_only_up_to_enough_and_are_split_only_by_the_budget():
-    examples = examples_of([MIXED[0], MIXED[1], MIXED[1]], TrainSection(), 50, 0)
+    examples = build_examples([MIXED[0], MIXED[1], MIXED[1]], TrainSection(), 50, 0)
     assert [len(batch) for batch in pack(examples, 100)] == [6]
-    assert [len(batch) for batch in pack(examples, 100, enough=20)] == [2, 4]
+    assert [len(batch) for batch in pack(examples, 100, merge_up_to=20)] == [2, 4]

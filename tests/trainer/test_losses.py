@@ -60,7 +60,7 @@ def models(tiny, tmp_path):
         learner = learner_for(folder, tmp_path, micro_batch_tokens=40, **settings)
         step(learner, batch())
         model, start = (transformers.AutoModelForCausalLM.from_pretrained(folder) for _ in range(2))
-        model.load_state_dict(dict(learner.network.views()), strict=False)
+        model.load_state_dict(dict(learner.network.weight_views()), strict=False)
         return learner, model, start.requires_grad_(False)
 
     return made

@@ -82,4 +82,4 @@ def test_a_run_on_two_ranks_checkpoints_on_sigterm_and_resumes_on_one(run):
     summary = run.finish()
     assert len(set(run.trained_ids())) == summary.prompts.trained == 4 * summary.steps
     assert {each.failed for each in summary.standings} == {0}
-    assert all((row["fresh_mismatch"] or 0) < 1e-4 for row in run.rows("metrics.jsonl"))
+    assert max(run.fresh_mismatches()) < 1e-4

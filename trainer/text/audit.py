@@ -103,7 +103,7 @@ class Auditor:
 
     def reference(self) -> Reference:
         """Return the likeliest tokens at the end of the spec's probe, for workers to check their engines against."""
-        values, tokens = self._policy.likeliest(self._spec.probe, PROBED_POSITIONS, PROBE_TOP_K)
+        values, tokens = self._policy.top_logprobs(self._spec.probe, PROBED_POSITIONS, PROBE_TOP_K)
         if not values.isfinite().all():
             return []
         return [dict(zip(*row, strict=True)) for row in zip(tokens.tolist(), values.tolist(), strict=True)]

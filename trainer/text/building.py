@@ -1,4 +1,4 @@
-"""From files to a learner, the same way on every rank."""
+"""Building a `Policy` from a model's files or a checkpoint, in the same way on every rank."""
 
 from pathlib import Path
 
@@ -19,12 +19,15 @@ from russet.weights.planes import WeightFormat
 CPU = torch.device("cpu")
 
 
-class Setup(BaseModel):
+class PolicySetup(BaseModel):
+    """All that `build_policy` needs. Rank 0 broadcasts it to the other ranks."""
+
     description: Path
+    """The folder with the model's config and tokenizer."""
     model: Path | None
-    """The starting model's folder, unless a checkpoint or the base has all of its weights."""
+    """The starting model's folder, or None if the checkpoint or the base has all of its weights."""
     base: Path | None
-    """The starting model as an anchor, if adapters or a KL penalty need it."""
+    """The file that `write_base` wrote, if LoRA or a KL penalty needs the starting model."""
     checkpoint: Checkpoint | None
     form: WeightFormat
     train: TrainSection
@@ -35,15 +38,16 @@ class Setup(BaseModel):
 
 
 def write_base(model: Path, form: WeightFormat, path: Path) -> str:
-    """Returns its digest."""
+    """Write the starting model to `path` as an anchor in the run's weight format, and return its digest."""
     network = Network.pretrained(model, 0, CPU, dtype="auto")
     with atomic_write(path) as file:
         return write_source(file, lambda: network.plane(form))
 
 
-def build_policy(setup: Setup, ranks: Ranks) -> Policy:
+def build_policy(setup: PolicySetup, ranks: Ranks) -> Policy:
+    """Load the model onto this rank's device, and restore the checkpoint if there is one."""
     try:
-        learner = _build(setup, ranks)
+        policy = _load_policy(setup, ranks)
     except (RuntimeError, MemoryError) as error:
         if not out_of_memory(error):
             raise
@@ -53,30 +57,34 @@ def build_policy(setup: Setup, ranks: Ranks) -> Policy:
         ) from None
     if setup.checkpoint:
         for key, tensor in setup.checkpoint.tensors():
-            learner.restore(key, tensor)
-        learner.masters.restored()
-    return learner
+            policy.restore(key, tensor)
+        policy.masters.update_network()
+    return policy
 
 
-def _build(setup: Setup, ranks: Ranks) -> Policy:
-    def empty(anchor: Path | None) -> Network:
-        network = Network.empty(setup.description, setup.vocabulary, CPU, compute_dtype(ranks.device))
+def _load_policy(setup: PolicySetup, ranks: Ranks) -> Policy:
+    """Build the policy as it is before the first step, with a reference model if a KL penalty needs one."""
+
+    def network_from(anchor: Path | None) -> Network:
+        network = Network.uninitialised(setup.description, setup.vocabulary, CPU, compute_dtype(ranks.device))
         if anchor:
-            network.load(open_anchor(anchor))
+            network.load_plane(open_anchor(anchor))
         return network
 
-    start, form = None, setup.form
-    if form.lora_rank:
-        network = empty(setup.base)
+    reference = None
+    if setup.form.lora_rank:
+        network = network_from(setup.base)
         torch.manual_seed(setup.seed)  # Each rank keeps its rows of the same random adapters.
-        network.add_adapters(form)
+        network.add_adapters(setup.form)
     else:
         torch.manual_seed(setup.seed)
-        network = Network.pretrained(setup.model, setup.vocabulary, CPU, "auto") if setup.model else empty(None)
+        network = Network.pretrained(setup.model, setup.vocabulary, CPU, "auto") if setup.model else network_from(None)
         if setup.train.kl_penalty:
-            (start := empty(setup.base)).place(ranks.device, ranks.size, frozen=True)
-    return Policy(network, setup.train, setup.temperature, setup.max_new_tokens, form, ranks, start)
+            reference = network_from(setup.base)
+            reference.prepare_for_training(ranks.device, ranks.size, frozen=True)
+    return Policy(network, setup.train, setup.temperature, setup.max_new_tokens, setup.form, ranks, reference)
 
 
 def run_follower_rank(ranks: Ranks) -> None:
-    ranks.follow(lambda setup: build_policy(Setup.model_validate(setup), ranks))
+    """Run a rank other than 0: build the policy that rank 0 describes, and compute with it until rank 0 ends."""
+    ranks.follow(lambda setup: build_policy(PolicySetup.model_validate(setup), ranks))

@@ -1,4 +1,4 @@
-"""Groups to examples, and examples to micro-batches of bounded size."""
+"""Turning a batch's groups into training examples, and packing those into micro-batches."""
 
 import math
 from collections.abc import Sequence
@@ -15,77 +15,91 @@ from russet.trainer.text.losses import advantages
 
 @dataclass(frozen=True)
 class Example:
-    """Plain lists, so that it can be sent to other ranks as JSON."""
+    """One sample, with all that its loss needs. It holds plain lists so that it can go to other ranks as JSON."""
 
     prompt: list[int]
     tokens: list[int]
     mask: list[bool]
+    """Which of `tokens` the model sampled. The others came from the environment, and have no loss."""
     logprobs: list[float]
-    """The worker's, for the tokens whose mask is set."""
+    """The worker's log-probabilities of the sampled tokens."""
     advantage: float = 0.0
     weight: float = 0.0
-    """Of each of its tokens in the batch's loss, whatever micro-batch it is in."""
+    """The weight of each of its tokens in the whole batch's loss, so that packing does not change the gradient."""
     fresh: bool = False
-    """It was drawn from the trainer's present weights."""
+    """Whether it was sampled from the trainer's present weights."""
 
     @property
     def continuation(self) -> Continuation:
+        """The example in the form that `score` takes."""
         return Continuation(self.prompt, np.array(self.tokens, np.int32), np.array(self.mask, np.bool_))
 
 
-def examples_of(groups: Sequence[TextGroup], config: TrainSection, limit: int, version: int) -> list[list[Example]]:
-    """By group. A sample with no advantage has no gradient but the KL penalty's, and without one is left out."""
+def build_examples(
+    groups: Sequence[TextGroup], config: TrainSection, max_new_tokens: int, version: int
+) -> list[list[Example]]:
+    """Return each group's examples, with their advantages and loss weights. `version` is the trainer's present one.
+
+    A sample whose advantage is 0 would add nothing to the gradient, and is left out unless there is a KL penalty.
+    """
     rewards = torch.tensor(
         [[sample.reward for sample in group.experience.samples] for group in groups], dtype=torch.float64
     )
     lengths = [int(sample.mask.sum()) for group in groups for sample in group.experience.samples]
-    over = config.average_over or ("sample" if config.loss == "gspo" else "limit")
-    divisor = {"limit": len(lengths) * limit, "tokens": sum(lengths)}.get(over)
+    average_over = config.average_over or ("sample" if config.loss == "gspo" else "limit")
+    shared_divisor = {"limit": len(lengths) * max_new_tokens, "tokens": sum(lengths)}.get(average_over)
     return [
         [
             Example(
-                group.experience.prompt_tokens,
-                sample.tokens.tolist(),
-                sample.mask.tolist(),
-                sample.logprobs[sample.mask].tolist(),
-                advantage,
-                1 / (divisor or len(lengths) * int(sample.mask.sum())),
-                group.first_version == version,
+                prompt=group.experience.prompt_tokens,
+                tokens=sample.tokens.tolist(),
+                mask=sample.mask.tolist(),
+                logprobs=sample.logprobs[sample.mask].tolist(),
+                advantage=advantage,
+                weight=1 / (shared_divisor or len(lengths) * int(sample.mask.sum())),
+                fresh=group.first_version == version,
             )
-            for sample, advantage in zip(group.experience.samples, row, strict=True)
+            for sample, advantage in zip(group.experience.samples, group_advantages, strict=True)
             if advantage or config.kl_penalty
         ]
-        for group, row in zip(groups, advantages(rewards, config.scale_rewards).tolist(), strict=True)
+        for group, group_advantages in zip(groups, advantages(rewards, config.scale_rewards).tolist(), strict=True)
     ]
 
 
-def size_of(group: Sequence[Example]) -> int:
+def token_count(group: Sequence[Example]) -> int:
+    """Return the tokens in examples that share a prompt, counting the prompt once."""
     return len(group[0].prompt) + sum(len(example.tokens) for example in group) if group else 0
 
 
-def pack(groups: Sequence[Sequence[Example]], budget: int, enough: float = math.inf) -> list[list[Example]]:
-    """Micro-batches of at most `budget` tokens, or of one sample where that alone is longer.
+def pack(groups: Sequence[Sequence[Example]], max_tokens: int, merge_up_to: float = math.inf) -> list[list[Example]]:
+    """Pack groups into micro-batches of at most `max_tokens`. A sample that is longer gets a micro-batch to itself.
 
-    A group stays together wherever it fits, since its prompt is computed once in each micro-batch that it is in.
-    Groups share a micro-batch only up to `enough` tokens.
+    A group is split only if it does not fit, since each micro-batch that it is in computes its prompt again. Different
+    groups share a micro-batch only while it stays within `merge_up_to` tokens.
     """
-    pieces: list[tuple[int, list[Example]]] = []
-    for group in filter(None, groups):
-        piece: list[Example] = []
-        size = len(group[0].prompt)
-        for example in group:
-            if piece and size + len(example.tokens) > budget:
-                pieces.append((size, piece))
-                piece, size = [], len(example.prompt)
-            piece.append(example)
-            size += len(example.tokens)
-        pieces.append((size, piece))
-    # Largest first, each topped up with the smallest that remain.
-    pieces.sort(key=lambda each: each[0])
-    batches, low = [], 0
-    while len(pieces) > low:
-        size, batch = pieces.pop()
-        while len(pieces) > low and size + pieces[low][0] <= min(budget, enough):
-            size, batch, low = size + pieces[low][0], batch + pieces[low][1], low + 1
-        batches.append(batch)
-    return batches
+    pieces = sorted((piece for group in groups if group for piece in _split(group, max_tokens)), key=token_count)
+    # The largest piece starts each micro-batch, and the smallest ones that remain fill it up.
+    micro_batches = []
+    smallest = 0
+    while len(pieces) > smallest:
+        micro_batch = pieces.pop()
+        size = token_count(micro_batch)
+        while len(pieces) > smallest and size + token_count(pieces[smallest]) <= min(max_tokens, merge_up_to):
+            size += token_count(pieces[smallest])
+            micro_batch += pieces[smallest]
+            smallest += 1
+        micro_batches.append(micro_batch)
+    return micro_batches
+
+
+def _split(group: Sequence[Example], max_tokens: int) -> list[list[Example]]:
+    """Cut a group into runs of consecutive examples, each of which fits in `max_tokens` together with the prompt."""
+    pieces: list[list[Example]] = [[]]
+    size = len(group[0].prompt)
+    for example in group:
+        if pieces[-1] and size + len(example.tokens) > max_tokens:
+            pieces.append([])
+            size = len(example.prompt)
+        pieces[-1].append(example)
+        size += len(example.tokens)
+    return pieces

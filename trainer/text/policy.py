@@ -1,4 +1,4 @@
-"""One step of learning, within the memory that there is and within the KL budget."""
+"""The arithmetic of a training step: a batch's gradient, and an update that stays within the KL budget."""
 
 import gc
 import logging
@@ -12,67 +12,79 @@ import torch
 from torch import Tensor
 
 from russet.errors import UserError
-from russet.models.devices import out_of_memory
+from russet.models.devices import out_of_memory, release_cached_memory, work_sizes
 from russet.models.network import Network
-from russet.models.scoring import Continuation, likeliest, score
+from russet.models.scoring import Continuation, score, top_logprobs
 from russet.models.tensors import named_bits
 from russet.queues.text import TextGroup
 from russet.trainer.checkpoints import write_shards
 from russet.trainer.config import TrainSection
 from russet.trainer.ranks import Ranks, collective
-from russet.trainer.text.losses import LOSSES, Tokens, kl_terms
+from russet.trainer.text.losses import LOSSES, LossInputs, kl_terms
 from russet.trainer.text.master_weights import MasterWeights
-from russet.trainer.text.packing import Example, examples_of, pack, size_of
+from russet.trainer.text.packing import Example, build_examples, pack, token_count
 from russet.weights.planes import Bits, WeightFormat
 
 log = logging.getLogger(__name__)
 
 KL_CLAMP = 2.0
-"""No one token counts for more in the decision, since a rare token's estimate is mostly noise."""
-WATCHED_SAMPLES, WATCHED_TOKENS = 8, 2048
-"""How much of its batch each rank scores again after a step."""
-MOST_HALVINGS = 8
-ENOUGH_FOR_A_CPU = 1024
-"""Tokens in a micro-batch past which a CPU computes no faster, and only takes more memory."""
+"""The most that one token counts towards the KL budget, since a rare token's estimate is mostly noise."""
+KL_CHECK_SAMPLES = 8
+KL_CHECK_TOKENS = 2048
+"""After a step, each rank scores at most this many samples and tokens again, to measure how far the model moved."""
+MAX_STEP_HALVINGS = 8
+"""A step that is still over the KL budget after so many halvings is undone completely."""
 _FILLER = [Example([0], [0], [True], [0.0])]
-"""A micro-batch of no weight. Every rank must take part in every pass."""
+"""A micro-batch whose loss has no weight, for a rank that has no real one. Every rank must take part in every pass."""
 
 
 class DoesNotFit(UserError):
-    """One sample is too long for the trainer's memory, whatever else is done."""
+    """One sample is too long for the trainer's memory, even alone and with activation checkpointing."""
 
 
 @dataclass(frozen=True)
-class Gradient:
-    """What the backward pass found. Shares and means are over the tokens that have a loss."""
+class GradientStats:
+    """The metrics of one batch's backward pass. Shares and means are over the tokens that have a loss."""
 
     tokens: int
     loss: float
     grad_norm: float
+    """Before clipping."""
     entropy: float
-    """The mean of minus the workers' log-probabilities, which estimates it."""
+    """Estimated as minus the mean of the workers' log-probabilities."""
     masked_share: float
+    """The share of tokens that the loss masked or clipped."""
     mismatch: float
     """The mean distance between the workers' log-probabilities and the trainer's."""
     fresh_mismatch: float | None = None
     """The same, over the samples that were drawn from the trainer's present weights."""
     kl_to_start: float | None = None
+    """The KL divergence to the starting model, if there is a KL penalty."""
 
     @property
     def finite(self) -> bool:
+        """Whether the gradient is safe to apply."""
         return math.isfinite(self.grad_norm) and math.isfinite(self.loss)
 
 
 @dataclass(frozen=True)
-class Update:
+class UpdateStats:
+    """The metrics of one optimiser step."""
+
     learning_rate: float
     kl: float | None = None
-    """How far the whole step moved the model, in nats a token, with no clamp."""
+    """How far the full step moved the model, in nats a token, with no clamp."""
     step_share: float = 1.0
-    """How much of that step was kept."""
+    """The share of that step that was kept."""
 
 
 class Policy:
+    """The model in training. It owns the network, its master weights and the reference model for a KL penalty.
+
+    A step is `backward` and then `update`. Every rank has a `Policy`, and rank 0 drives the others through the
+    `@collective` methods. The trainer's thread calls it, and the publisher's thread reads `plane` between updates.
+    """
+
     def __init__(
         self,
         network: Network,
@@ -81,84 +93,101 @@ class Policy:
         max_new_tokens: int,
         form: WeightFormat | None = None,
         ranks: Ranks | None = None,
-        start: Network | None = None,
+        reference: Network | None = None,
     ) -> None:
-        """`start` is the starting model, for a KL penalty without adapters."""
-        self.network, self.ranks, self._start = network, ranks or Ranks(network.device), start
+        """`reference` is the starting model, for a KL penalty. With LoRA, the network without its adapters serves."""
+        self.network = network
+        self.ranks = ranks or Ranks(network.device)
         self.masters = MasterWeights(network, form or WeightFormat(), self.ranks, config.offload_optimizer)
-        self._config, self._temperature, self._max_new_tokens = config, temperature, max_new_tokens
-        self.budget, self.recomputing = config.micro_batch_tokens, config.activation_checkpointing
-        self._watched: list[Example] = _FILLER
-        self._before = torch.zeros(1)
+        self.micro_batch_tokens = config.micro_batch_tokens
+        self.activation_checkpointing = config.activation_checkpointing
+        self._reference = reference
+        self._config = config
+        self._temperature = temperature
+        self._max_new_tokens = max_new_tokens
+        self._kl_examples: list[Example] = _FILLER
+        self._kl_logprobs_before = torch.zeros(1)
 
-    def prove_fit(self, prompt_tokens: int, new_tokens: int) -> None:
-        """The smoke step: the longest sample that the run allows, beside a whole gradient. It changes nothing."""
-        longest, full = prompt_tokens + new_tokens, self.ranks.device.type != "cpu"
+    def smoke_step(self, prompt_tokens: int, new_tokens: int) -> None:
+        """Check that the longest sample that the run allows fits in memory, beside a whole gradient.
 
-        def example(prompt: list[int], new: int) -> Example:
-            return Example(prompt, [0] * new, [True] * new, [0.0] * new)
+        It changes no weight, but may lower `micro_batch_tokens` or turn on activation checkpointing. Raises DoesNotFit
+        if neither is enough.
+        """
+        longest = prompt_tokens + new_tokens
 
-        def batches() -> list[list[Example]]:
-            # A host that runs out of memory kills the process, so there a full micro-batch would only cost time.
-            rest, batch = (self.budget - longest) * full, [example([0] * prompt_tokens, new_tokens)]
-            for at in range(0, rest, new_tokens):  # Each has a prompt of its own, or they would be computed as one.
-                batch.append(example([1 + int(digit) for digit in f"{len(batch):o}"], min(new_tokens, rest - at)))
-            return [_FILLER] * self.ranks.size + [batch] * self.ranks.size
+        def example(prompt: list[int], length: int) -> Example:
+            return Example(prompt, [0] * length, [True] * length, [0.0] * length)
 
-        self._within_memory(batches, longest)
+        def micro_batches() -> list[list[Example]]:
+            examples = [example([0] * prompt_tokens, new_tokens)]
+            # A host that runs out of memory kills the process, so on a CPU a full micro-batch would only cost time.
+            room = 0 if self.ranks.device.type == "cpu" else self.micro_batch_tokens - longest
+            for filled in range(0, room, new_tokens):
+                # Each has a different prompt, or they would be computed as one.
+                prompt = [1 + int(digit) for digit in f"{len(examples):o}"]
+                examples.append(example(prompt, min(new_tokens, room - filled)))
+            # The filler goes first, so that a whole gradient is already in memory.
+            return [_FILLER] * self.ranks.size + [examples] * self.ranks.size
+
+        self._backward_within_memory(micro_batches, longest)
         self.update(None)
 
-    def backward(self, groups: Sequence[TextGroup], version: int = 0) -> Gradient:
-        """Compute the batch's gradient. The weights, which were published as `version`, are only read."""
-        examples = examples_of(groups, self._config, self._max_new_tokens, version)
-        longest = max((size_of([example]) for group in examples for example in group), default=0)
-        share = max(longest, -(-sum(map(size_of, examples)) // self.ranks.size))
-        enough = ENOUGH_FOR_A_CPU if self.ranks.device.type == "cpu" else math.inf
-        return self._within_memory(lambda: pack(examples, min(self.budget, share), enough), longest)
+    def backward(self, groups: Sequence[TextGroup], version: int = 0) -> GradientStats:
+        """Compute a batch's gradient. The weights, whose published version is `version`, are only read."""
+        examples = build_examples(groups, self._config, self._max_new_tokens, version)
+        longest = max((token_count([example]) for group in examples for example in group), default=0)
+        tokens_per_rank = max(longest, -(-sum(map(token_count, examples)) // self.ranks.size))
+        useful = work_sizes(self.ranks.device).useful_micro_batch
+        return self._backward_within_memory(
+            lambda: pack(examples, min(self.micro_batch_tokens, tokens_per_rank), useful), longest
+        )
 
     @collective
-    def update(self, rate: float | None) -> Update:
-        """Step at this learning rate. With none, drop the gradient."""
-        if rate is not None:
-            self.masters.step(rate)
-        self.masters.clear()
-        if rate is None or not (budget := self._config.kl_budget):
-            return Update(rate or 0.0)
-        (raw, clamped), share = self._moved(), 1.0
-        while share and not clamped <= budget:
-            kept = share / 2 if share > 0.5**MOST_HALVINGS else 0.0
-            self.masters.take_back(share - kept)
-            share, clamped = kept, self._moved()[1]
-        return Update(rate, raw if math.isfinite(raw) else None, share)
+    def update(self, learning_rate: float | None) -> UpdateStats:
+        """Apply the gradient, and halve the step until it is within the KL budget. With None, just drop it."""
+        if learning_rate is not None:
+            self.masters.step(learning_rate)
+        self.masters.clear_gradients()
+        if learning_rate is None or not self._config.kl_budget:
+            return UpdateStats(learning_rate or 0.0)
+        kl, clamped_kl = self._kl_of_step()
+        share = 1.0
+        while share and not clamped_kl <= self._config.kl_budget:
+            kept = share / 2 if share > 0.5**MAX_STEP_HALVINGS else 0.0
+            self.masters.undo(share - kept)
+            share = kept
+            _, clamped_kl = self._kl_of_step()
+        return UpdateStats(learning_rate, kl if math.isfinite(kl) else None, share)
 
     def score(self, group: TextGroup) -> np.typing.NDArray[np.float32]:
-        """The log-probabilities of a group's own tokens, end to end."""
+        """Return the log-probabilities of a group's sampled tokens under the present weights, sample after sample."""
         examples = [
             Example(group.experience.prompt_tokens, each.tokens.tolist(), each.mask.tolist(), [])
             for each in group.experience.samples
         ]
-        order, batches = {id(each): place for place, each in enumerate(examples)}, pack([examples], self.budget)
-        scored: dict[int, Tensor] = {}
-        for batch in batches:
-            parts = self._score(batch).split([sum(each.mask) for each in batch])
-            scored |= {order[id(each)]: part for each, part in zip(batch, parts, strict=True)}
-        return torch.cat([scored[place] for place in range(len(examples))]).cpu().numpy()
+        logprobs: dict[int, Tensor] = {}
+        for micro_batch in pack([examples], self.micro_batch_tokens):
+            parts = self._score(micro_batch).split([sum(each.mask) for each in micro_batch])
+            logprobs |= zip(map(id, micro_batch), parts, strict=True)
+        return torch.cat([logprobs[id(each)] for each in examples]).cpu().numpy()
 
     @collective
-    def likeliest(self, tokens: list[int], positions: int, count: int) -> tuple[Tensor, Tensor]:
-        return likeliest(self.network, tokens, positions, count)
+    def top_logprobs(self, tokens: list[int], positions: int, count: int) -> tuple[Tensor, Tensor]:
+        """Return the log-probabilities and ids of the `count` likeliest tokens at each of the last `positions`."""
+        return top_logprobs(self.network, tokens, positions, count)
 
     def plane(self) -> Iterator[tuple[str, Bits]]:
-        """Each tensor as it is published, made on the trainer's device one parameter at a time."""
+        """Yield each tensor as it is published. They are encoded on the trainer's device, one parameter at a time."""
         for name in self.masters.published:
             yield from named_bits(name, self._encoded(name))
 
     def state(self) -> dict[str, Tensor]:
-        """Everything that this rank's next step depends on, by name."""
+        """Return this rank's part of a checkpoint: everything that its next step depends on, by name."""
         return self.masters.state() | ({"random/cpu": torch.get_rng_state()} if self.ranks.rank == 0 else {})
 
     def restore(self, key: str, tensor: Tensor) -> None:
-        """Take back one entry of any rank's `state`."""
+        """Load one entry of any rank's `state`."""
         if key == "random/cpu":
             torch.set_rng_state(tensor)
         elif not key.startswith("random/"):
@@ -166,7 +195,7 @@ class Policy:
 
     @collective
     def save(self, folder: Path) -> list[dict[str, str] | str]:
-        """For each rank, its shards' digests, or why it could not write them."""
+        """Write every rank's `state` into `folder`. Returns each rank's digests by file, or why it failed."""
         return self.ranks.all_gather_object(write_shards(folder, self.state(), self.ranks.rank))
 
     @collective
@@ -178,26 +207,30 @@ class Policy:
         with torch.no_grad():
             return score(self.network, [each.continuation for each in examples], self._temperature)
 
-    def _within_memory(self, batches: Callable[[], list[list[Example]]], longest: int) -> Gradient:
+    def _backward_within_memory(self, micro_batches: Callable[[], list[list[Example]]], longest: int) -> GradientStats:
+        """Compute the gradient, packing it again into smaller micro-batches whenever the memory runs out.
+
+        Once they are down to the `longest` sample, it turns on activation checkpointing. Both changes last.
+        """
         while True:
             try:
-                return self._backward(batches(), self.recomputing)
+                return self._backward(micro_batches(), self.activation_checkpointing)
             except (RuntimeError, MemoryError) as error:
                 if not out_of_memory(error):
                     raise
-            # Out here, the failed pass's tensors are no longer held by its traceback.
-            self.masters.clear()
+            # Outside the handler, the traceback no longer holds the failed pass's tensors.
+            self.masters.clear_gradients()
             gc.collect()
-            torch.cuda.empty_cache()
+            release_cached_memory(self.ranks.device)
             if self.ranks.size > 1:  # One rank cannot leave a pass that the others are in the middle of.
                 raise UserError(
                     "A rank ran out of memory. Lower train.micro_batch_tokens, or set train.activation_checkpointing."
                 )
-            if self.budget > longest:
-                self.budget = max(longest, self.budget // 2)
-                log.warning("Out of memory. Trying again with micro-batches of %d tokens.", self.budget)
-            elif not self.recomputing:
-                self.recomputing = True
+            if self.micro_batch_tokens > longest:
+                self.micro_batch_tokens = max(longest, self.micro_batch_tokens // 2)
+                log.warning("Out of memory. Trying again with micro-batches of %d tokens.", self.micro_batch_tokens)
+            elif not self.activation_checkpointing:
+                self.activation_checkpointing = True
                 log.warning("Out of memory. Trying again with activation checkpointing.")
             else:
                 raise DoesNotFit(
@@ -206,54 +239,83 @@ class Policy:
                 )
 
     @collective
-    def _backward(self, batches: list[list[Example]], recomputing: bool) -> Gradient:
-        ranks, self.network.recomputing = self.ranks, recomputing
-        self.masters.clear()
-        sums = torch.zeros(8, device=ranks.device)
-        for turn, first in enumerate(range(0, max(1, len(batches)), ranks.size)):
-            examples = batches[first + ranks.rank] if first + ranks.rank < len(batches) else _FILLER
-            logprobs, figures = self._accumulate(examples)
-            sums += figures
-            if turn == 0:
-                self._watch(examples, logprobs)
-        norm = self.masters.clip(self._config.max_grad_norm)
-        tokens, loss, surprise, masked, distance, fresh, fresh_distance, drift = ranks.all_reduce(sums).tolist()
-        count = max(tokens, 1)
-        means = (surprise / count, masked / count, distance / count, fresh_distance / fresh if fresh else None)
-        return Gradient(int(tokens), loss, norm, *means, drift / count if self._config.kl_penalty else None)
+    def _backward(self, micro_batches: list[list[Example]], activation_checkpointing: bool) -> GradientStats:
+        """Compute and clip the gradient of these micro-batches, which are dealt to the ranks in turn."""
+        ranks = self.ranks
+        self.network.activation_checkpointing = activation_checkpointing
+        self.masters.clear_gradients()
+        metric_sums = []
+        for first in range(0, max(1, len(micro_batches)), ranks.size):
+            index = first + ranks.rank
+            examples = micro_batches[index] if index < len(micro_batches) else _FILLER
+            logprobs, sums = self._backward_micro_batch(examples)
+            metric_sums.append(torch.stack(list(sums.values())))
+            if first == 0:
+                self._keep_for_kl_check(examples, logprobs)
+        grad_norm = self.masters.clip_gradients(self._config.max_grad_norm)
+        totals = dict(zip(sums, ranks.all_reduce(torch.stack(metric_sums).sum(0)).tolist(), strict=True))
+        tokens = max(totals["tokens"], 1)
+        return GradientStats(
+            tokens=int(totals["tokens"]),
+            loss=totals["loss"],
+            grad_norm=grad_norm,
+            entropy=totals["entropy"] / tokens,
+            masked_share=totals["masked"] / tokens,
+            mismatch=totals["mismatch"] / tokens,
+            fresh_mismatch=totals["fresh_mismatch"] / totals["fresh_tokens"] if totals["fresh_tokens"] else None,
+            kl_to_start=totals["kl_to_start"] / tokens if self._config.kl_penalty else None,
+        )
 
-    def _accumulate(self, examples: list[Example]) -> tuple[Tensor, Tensor]:
-        config, device, continuations = self._config, self.ranks.device, [each.continuation for each in examples]
-        start = self._start_logprobs(continuations) if config.kl_penalty else None
+    def _backward_micro_batch(self, examples: list[Example]) -> tuple[Tensor, dict[str, Tensor]]:
+        """Add one micro-batch's gradient to the masters'. Returns its log-probabilities, and each metric's sum."""
+        config = self._config
+        # These are copied to the device first, since a later copy would wait for the forward pass to finish.
+        sample = torch.repeat_interleave(torch.tensor([len(each.logprobs) for each in examples]))
+        by_sample = torch.tensor([(each.advantage, each.weight, each.fresh) for each in examples])
+        advantage, weight, fresh = by_sample[sample].to(self.ranks.device).T
+        sample = sample.to(self.ranks.device)
+        worker_logprobs = torch.tensor([value for each in examples for value in each.logprobs], device=sample.device)
+
+        continuations = [each.continuation for each in examples]
+        reference_logprobs = self._reference_logprobs(continuations) if config.kl_penalty else None
         logprobs = score(self.network, continuations, self._temperature)
-        claimed = torch.tensor([value for each in examples for value in each.logprobs], device=device)
-        sample = torch.repeat_interleave(torch.tensor([len(each.logprobs) for each in examples], device=device))
-        by_sample = torch.tensor([(each.advantage, each.weight, each.fresh) for each in examples], device=device)
-        advantage, weight, fresh = by_sample[sample].T
-        losses, masked = LOSSES[config.loss](Tokens(logprobs, claimed, advantage, sample), config)
-        drift = torch.zeros_like(losses) if start is None else kl_terms(logprobs, start)
-        loss = ((losses + config.kl_penalty * drift) * weight).sum()
+        losses, masked = LOSSES[config.loss](LossInputs(logprobs, worker_logprobs, advantage, sample), config)
+        kl = torch.zeros_like(losses) if reference_logprobs is None else kl_terms(logprobs, reference_logprobs)
+        loss = ((losses + config.kl_penalty * kl) * weight).sum()
         (loss * self.ranks.size).backward()  # FSDP averages the ranks' gradients.
-        self.masters.collect()
-        with torch.no_grad():
-            distance, real = (logprobs - claimed).abs(), weight > 0
-            terms = (real, loss, -claimed * real, masked & real, distance * real, fresh, fresh * distance, drift * real)
-            return logprobs.detach(), torch.stack([term.float().sum() for term in terms])
+        self.masters.accumulate_gradients()
 
-    def _start_logprobs(self, continuations: list[Continuation]) -> Tensor:
+        with torch.no_grad():
+            counted = weight > 0
+            mismatch = (logprobs - worker_logprobs).abs()
+            metrics = {
+                "tokens": counted,
+                "loss": loss,
+                "entropy": -worker_logprobs * counted,
+                "masked": masked & counted,
+                "mismatch": mismatch * counted,
+                "fresh_tokens": fresh,
+                "fresh_mismatch": mismatch * fresh,
+                "kl_to_start": kl * counted,
+            }
+            return logprobs.detach(), {name: values.float().sum() for name, values in metrics.items()}
+
+    def _reference_logprobs(self, continuations: list[Continuation]) -> Tensor:
+        """Return the log-probabilities under the starting model."""
         with torch.no_grad(), self.network.without_adapters():
-            return score(self._start or self.network, continuations, self._temperature)
+            return score(self._reference or self.network, continuations, self._temperature)
 
-    def _watch(self, examples: list[Example], logprobs: Tensor) -> None:
-        sizes = np.cumsum([len(each.tokens) for each in examples[:WATCHED_SAMPLES]])
-        self._watched = examples[: max(1, int((sizes <= WATCHED_TOKENS).sum()))]
-        self._before = logprobs[: sum(len(each.logprobs) for each in self._watched)]
+    def _keep_for_kl_check(self, examples: list[Example], logprobs: Tensor) -> None:
+        """Remember a micro-batch's first few examples and their log-probabilities, for `_kl_of_step`."""
+        running_totals = np.cumsum([len(each.tokens) for each in examples[:KL_CHECK_SAMPLES]])
+        self._kl_examples = examples[: max(1, int((running_totals <= KL_CHECK_TOKENS).sum()))]
+        self._kl_logprobs_before = logprobs[: sum(len(each.logprobs) for each in self._kl_examples)]
 
-    def _moved(self) -> tuple[float, float]:
-        """The KL from before the step to now, on the watched tokens: raw, and with each token's term clamped."""
+    def _kl_of_step(self) -> tuple[float, float]:
+        """Return the mean KL divergence from before the step to now: as it is, and with each token's term clamped."""
         with torch.no_grad():
-            after = score(self.network, [each.continuation for each in self._watched], self._temperature)
-        terms = kl_terms(self._before, after)
+            after = score(self.network, [each.continuation for each in self._kl_examples], self._temperature)
+        terms = kl_terms(self._kl_logprobs_before, after)
         sums = torch.stack([torch.ones_like(terms), terms, terms.clamp(-KL_CLAMP, KL_CLAMP)]).sum(1)
-        count, raw, clamped = self.ranks.all_reduce(sums * (self._watched[0].weight > 0)).tolist()
-        return raw / max(count, 1), clamped / max(count, 1)
+        count, total, clamped_total = self.ranks.all_reduce(sums * (self._kl_examples[0].weight > 0)).tolist()
+        return total / max(count, 1), clamped_total / max(count, 1)

@@ -1,1 +1,1 @@
-"""Engines: a model that decodes a changing batch of rows."""
+"""The inference engines, for torch and MLX, which turn prompts into sampled tokens and their log-probabilities."""

@@ -1,4 +1,4 @@
-"""Which engine this machine uses."""
+"""Choosing and loading this machine's engine, without importing the library of the other one."""
 
 import math
 import os
@@ -13,33 +13,43 @@ from russet.consumers.text.memory import Machine
 from russet.errors import UserError
 from russet.weights.planes import WeightFormat
 
-_MODULES = {"mlx": "mlx_lm", "torch": "torch"}
+_LIBRARIES = {"mlx": "mlx_lm", "torch": "torch"}
 
 
 def engine_name() -> str:
-    """RUSSET_ENGINE, else MLX on Apple silicon and torch elsewhere, else whichever is installed."""
-    apple = sys.platform == "darwin" and platform.machine() == "arm64"
+    """Return the engine to use: `mlx` or `torch`.
+
+    RUSSET_ENGINE decides if it is set. Otherwise Apple silicon prefers MLX and other machines prefer torch, and each
+    takes the other if only that is installed.
+    """
     wanted = os.environ.get("RUSSET_ENGINE", "").strip().lower()
-    if wanted and wanted not in _MODULES:
+    if wanted and wanted not in _LIBRARIES:
         raise UserError(f"RUSSET_ENGINE={wanted} names no engine. Set it to mlx or torch.")
-    candidates = [wanted] if wanted else ["mlx", "torch"] if apple else ["torch", "mlx"]
+    if wanted:
+        candidates = [wanted]
+    elif sys.platform == "darwin" and platform.machine() == "arm64":
+        candidates = ["mlx", "torch"]
+    else:
+        candidates = ["torch", "mlx"]
     for name in candidates:
-        if find_spec(_MODULES[name]):
+        if find_spec(_LIBRARIES[name]):
             return name
     raise UserError(f"The {candidates[0]} engine is not installed. Install russet with its `{candidates[0]}` extra.")
 
 
 def machine_for(name: str) -> Machine:
-    found: Machine = import_module(f"russet.consumers.text.engines.{name}_engine").machine()
-    return found
+    """Return the memory, precision and largest useful batch that this machine offers the named engine."""
+    machine: Machine = import_module(f"russet.consumers.text.engines.{name}_engine").describe_machine()
+    return machine
 
 
 def load_engine(
     name: str, folder: Path, vocabulary: int, form: WeightFormat, dtype: str | None = None, memory: float = math.inf
 ) -> Engine:
-    """The model whose config is in `folder`, with its weights still to be written.
+    """Build the named engine for the model whose config is in `folder`. The caller must then write every weight.
 
-    `dtype` is `float32` or `bfloat16`; None takes the faster on this device. `memory` is the machine's.
+    `dtype` is `float32` or `bfloat16`, or None for whichever is faster on this device. `memory` is the machine's
+    memory in bytes, of which the engine takes only a share.
     """
     if name == "mlx":
         from russet.consumers.text.engines.mlx_engine import MlxEngine

@@ -1,4 +1,4 @@
-"""A batch's cache for mlx-lm's layers, changed in place. mlx-lm's own copies all of it whenever a row comes or goes."""
+"""The MLX engine's KV cache, which changes in place. mlx-lm's batch cache is copied whenever a row comes or goes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,109 +6,138 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache, KVCache
 
-from russet.consumers.text.engines.kv_slots import Copies, KVSlots
+from russet.consumers.text.engines.kv_slots import KVSlots, SlotCopies
 
-STARTS = (2, 8, 20)
-"""At these layers the device starts on what it has been told so far, while Python describes the rest."""
+ASYNC_EVAL_LAYERS = (2, 8, 20)
+"""At these layers the device starts on the work queued so far, while Python builds the rest of the step."""
 
-Plain = list[Any]
-"""One sequence's cache, as mlx-lm makes it."""
+SequenceCache = list[Any]
+"""mlx-lm's own cache for one sequence, with an entry for each layer."""
 
 
-class _KeysValues:
-    """One attention layer's. `offset`, `make_mask` and `update_and_fetch` are what mlx-lm asks of a cache."""
+class _AttentionCache:
+    """One attention layer's keys and values for all the slots.
 
-    def __init__(self, lines: KVSlots, starts: bool) -> None:
-        self._lines, self._starts = lines, starts
+    `offset`, `make_mask` and `update_and_fetch` are the interface that mlx-lm's layers expect of a cache.
+    """
+
+    def __init__(self, slots: KVSlots, evaluates_early: bool) -> None:
+        self._slots = slots
+        self._evaluates_early = evaluates_early
         self.state: list[Any] = []
-        """Keys and values: [lines, key heads, positions, dim], with room to spare in lines and positions."""
-        self.offset = self.places = self.mask = mx.array(0)
+        """The keys and the values. Each is [slots, key heads, positions, dim], with spare slots and positions."""
+        # `BatchCache.append_tokens` sets these three before each step.
+        self.offset = mx.array(0)
+        self.slot_indices = mx.array(0)
+        self.mask = mx.array(0)
 
     def make_mask(self, *_: Any, **__: Any) -> Any:
+        """Return this step's mask, which hides the positions past each slot's length."""
         return self.mask
 
-    def update_and_fetch(self, *new: Any) -> list[Any]:
-        self.grow(new)
-        for stored, each in zip(self.state, new, strict=True):
-            stored[self.places, :, self.offset] = each[:, :, 0]
-        if self._starts:
+    def update_and_fetch(self, *keys_values: Any) -> list[Any]:
+        """Store each slot's new key and value, and return all the keys and values as far as the longest slot."""
+        self.grow_if_needed(keys_values)
+        for stored, new in zip(self.state, keys_values, strict=True):
+            stored[self.slot_indices, :, self.offset] = new[:, :, 0]
+        if self._evaluates_early:
             mx.async_eval(self.state)
-        return [stored[: len(self._lines), :, : self.mask.shape[-1]] for stored in self.state]
+        return [stored[: len(self._slots), :, : self.mask.shape[-1]] for stored in self.state]
 
-    def grow(self, like: Sequence[Any]) -> None:
-        if size := self._lines.room(self.state[0].shape[::2] if self.state else (0, 0)):
-            # Zeros, since a masked NaN would still spoil the weighted sum.
-            grown = [mx.zeros((size[0], each.shape[1], size[1], each.shape[3]), each.dtype) for each in like]
-            for new, old in zip(grown, self.state, strict=False):
-                kept = old[: len(self._lines), :, : size[1]]
-                new[: kept.shape[0], :, : kept.shape[2]] = kept
-            self.state = grown
+    def grow_if_needed(self, like: Sequence[Any]) -> None:
+        """Reallocate the arrays if the slots have outgrown them. `like` gives their heads, head size and dtype."""
+        held = (self.state[0].shape[0], self.state[0].shape[2]) if self.state else (0, 0)
+        if not (capacity := self._slots.new_capacity(*held)):
+            return
+        slots, positions = capacity
+        # They start as zeros, since a NaN in a masked position would still spoil the weighted sum.
+        grown = [mx.zeros((slots, each.shape[1], positions, each.shape[3]), each.dtype) for each in like]
+        for new, old in zip(grown, self.state, strict=False):
+            kept = old[: len(self._slots), :, :positions]
+            new[: kept.shape[0], :, : kept.shape[2]] = kept
+        self.state = grown
 
 
-class Cache:
-    def __init__(self, like: Plain) -> None:
-        self.lines = KVSlots()
+class BatchCache:
+    """The keys, values and convolution states of every slot in a decoding batch. Only the decoding thread uses it."""
+
+    def __init__(self, like: SequenceCache) -> None:
+        """`like` shows which layers attend and which convolve."""
+        self.slots = KVSlots()
         self.layers = [
-            _KeysValues(self.lines, number in STARTS) if isinstance(each, KVCache) else ArraysCache(1)
+            _AttentionCache(self.slots, number in ASYNC_EVAL_LAYERS) if isinstance(each, KVCache) else ArraysCache(1)
             for number, each in enumerate(like)
         ]
-        self._attending = [layer for layer in self.layers if isinstance(layer, _KeysValues)]
+        self._attention_layers = [layer for layer in self.layers if isinstance(layer, _AttentionCache)]
 
     @property
     def state(self) -> list[Any]:
+        """Every layer's arrays, for `mx.eval`."""
         return [layer.state for layer in self.layers]
 
-    def add(self, sequences: Sequence[Plain], copies: Sequence[int]) -> list[int]:
-        """Give each a line. Returns each new row's place among them."""
-        first, lengths = len(self.lines), [max(layer.size() for layer in each) for each in sequences]
-        places = self.lines.add(lengths, copies)
-        for layer, plains in zip(self.layers, zip(*sequences, strict=True), strict=True):
-            if not isinstance(layer, _KeysValues):
-                layer[0] = mx.concatenate([each[0] for each in (layer, *plains) if each[0] is not None])
+    def add(self, sequences: Sequence[SequenceCache], row_counts: Sequence[int]) -> list[int]:
+        """Copy each sequence into a new slot with so many rows. Returns each new row's index in `sequences`."""
+        first_slot = len(self.slots)
+        lengths = [max(layer.size() for layer in sequence) for sequence in sequences]
+        indices = self.slots.add(lengths, row_counts)
+        for layer, sources in zip(self.layers, zip(*sequences, strict=True), strict=True):
+            if not isinstance(layer, _AttentionCache):
+                layer[0] = mx.concatenate([each[0] for each in (layer, *sources) if each[0] is not None])
                 continue
-            layer.grow(plains[0].state[:2])
-            for line, plain in enumerate(plains, first):
-                for stored, new in zip(layer.state, plain.keys_and_values(), strict=True):
-                    stored[line : line + 1, :, : plain.offset] = new
-        return places
+            layer.grow_if_needed(sources[0].state[:2])
+            for slot, source in enumerate(sources, first_slot):
+                for stored, new in zip(layer.state, source.keys_and_values(), strict=True):
+                    stored[slot : slot + 1, :, : source.offset] = new
+        return indices
 
-    def park(self, row: int) -> Plain:
-        length, parked = self.lines.lengths[line := self.lines.of_rows[row]], []
+    def park(self, row: int) -> SequenceCache:
+        """Return a copy of all that is cached for one row."""
+        slot = self.slots.row_slots[row]
+        length = self.slots.lengths[slot]
+        index = mx.array([slot])  # Indexing by an array copies. A slice would keep the whole batch alive.
+        parked = []
         for layer in self.layers:
-            # Indexing by an array copies. A slice would keep the whole batch alive.
-            if isinstance(layer, _KeysValues):
-                (plain := KVCache()).state = (*(each[:, :, :length][mx.array([line])] for each in layer.state), length)
+            if isinstance(layer, _AttentionCache):
+                copy = KVCache()
+                copy.state = (*(each[:, :, :length][index] for each in layer.state), length)
             else:
-                (plain := ArraysCache(1))[0] = layer[0][mx.array([line])]
-            parked.append(plain)
+                copy = ArraysCache(1)
+                copy[0] = layer[0][index]
+            parked.append(copy)
         mx.eval([layer.state for layer in parked])
         return parked
 
     def keep(self, rows: Sequence[int]) -> None:
-        self._copy(self.lines.keep(rows))
+        """Drop all but these rows, and renumber them in this order."""
+        self._copy_slots(self.slots.keep(rows))
 
-    def extend(self, tokens: Sequence[int]) -> Any:
-        """Get ready for a token on every row. -> [lines, 1]"""
-        by_line, forks = self.lines.extend(tokens)
+    def append_tokens(self, tokens: Sequence[int]) -> Any:
+        """Prepare for a step with one more token on every row. Returns each slot's new token, as [slots, 1]."""
+        slot_tokens, forks = self.slots.append_tokens(tokens)
         if forks:
-            for layer in self._attending:
-                layer.grow(layer.state)
-            self._copy(forks)
-        places, offset = mx.arange(len(by_line)), mx.array([length - 1 for length in self.lines.lengths])
-        mask = (mx.arange(max(self.lines.lengths)) <= offset[:, None])[:, None, None]
-        for layer in self._attending:
-            layer.places, layer.offset, layer.mask = places, offset, mask
-        return mx.array(by_line)[:, None]
+            for layer in self._attention_layers:
+                layer.grow_if_needed(layer.state)
+            self._copy_slots(forks)
+        slot_indices = mx.arange(len(slot_tokens))
+        positions = mx.array([length - 1 for length in self.slots.lengths])
+        mask = (mx.arange(max(self.slots.lengths)) <= positions[:, None])[:, None, None]
+        for layer in self._attention_layers:
+            layer.slot_indices = slot_indices
+            layer.offset = positions
+            layer.mask = mask
+        return mx.array(slot_tokens)[:, None]
 
-    def _copy(self, copies: Copies) -> None:
+    def _copy_slots(self, copies: SlotCopies) -> None:
+        """Make these copies between slots, and resize the convolution states to the slots in use."""
         if copies:
-            (new, old), longest = mx.array(copies).T, max(self.lines.lengths[line] for line, _ in copies)
-            arrays = [stored for layer in self._attending for stored in layer.state]
-            # MLX writes in place only to an array that nothing is still waiting to read.
-            mx.eval(taken := [stored[:, :, :longest][old] for stored in arrays])
-            for stored, each in zip(arrays, taken, strict=True):
-                stored[new, :, :longest] = each
-        sources = dict(copies)
+            destinations, sources = mx.array(copies).T
+            longest = max(self.slots.lengths[destination] for destination, _ in copies)
+            arrays = [stored for layer in self._attention_layers for stored in layer.state]
+            copied = [stored[:, :, :longest][sources] for stored in arrays]
+            mx.eval(copied)  # MLX writes in place only to an array that nothing is still waiting to read.
+            for stored, each in zip(arrays, copied, strict=True):
+                stored[destinations, :, :longest] = each
+        source_of = dict(copies)
         for layer in self.layers:
-            if not isinstance(layer, _KeysValues):
-                layer[0] = layer[0][mx.array([sources.get(line, line) for line in range(len(self.lines))])]
+            if not isinstance(layer, _AttentionCache):
+                layer[0] = layer[0][mx.array([source_of.get(slot, slot) for slot in range(len(self.slots))])]

@@ -1,4 +1,4 @@
-"""What the rollout loop asks of an engine."""
+"""The interface through which a worker drives an inference engine."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,44 +12,53 @@ from russet.weights.updates import Weights
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """How each row draws its next token. The caller brings the randomness, so engines keep no random state."""
+    """How each row samples its next token. The caller supplies the randomness, so engines keep no random state."""
 
     temperatures: NDArray[np.float32]
-    """0 takes the likeliest token, and reports its log-probability at temperature 1. A prompt's copies share one."""
+    """One for each row, and equal among a prompt's rows. 0 is greedy, and reports log-probabilities at 1."""
     uniforms: NDArray[np.float32]
-    """In [0, 1): where the token falls in the cumulative distribution."""
+    """One number in [0, 1) for each row: the point in the cumulative distribution at which its token is taken."""
 
-    def by_line(self, lines: Sequence[int], count: int) -> NDArray[np.float32]:
-        """The temperature of each of `count` distributions, given the one that each row draws from. -> [count, 1]"""
-        temperatures = np.ones((count, 1), np.float32)
-        temperatures[lines, 0] = self.temperatures
+    def slot_temperatures(self, row_slots: Sequence[int], slot_count: int) -> NDArray[np.float32]:
+        """Return each KV cache slot's temperature as [slots, 1], given the slot that each row samples from."""
+        temperatures = np.ones((slot_count, 1), np.float32)
+        temperatures[row_slots, 0] = self.temperatures
         return temperatures
 
 
 @dataclass(frozen=True)
 class SampledTokens:
+    """One new token for each row."""
+
     tokens: list[int]
     logprobs: list[float]
-    """Float32, under the distribution that each token was drawn from."""
+    """Computed in float32, under the distribution that each token was sampled from."""
 
 
 class Engine(Weights, Protocol):
-    """Rows are samples in progress, in order. Methods raise MemoryError when an allocation fails."""
+    """A model that decodes a batch of rows, where a row is one sample in progress.
+
+    Rows are numbered in the order that they were added. One thread calls these methods and `write`, while another
+    may call `read`. A method raises MemoryError when an allocation fails.
+    """
 
     def device_memory(self) -> int:
-        """Bytes held on an accelerator."""
+        """Return the bytes that the engine holds on an accelerator."""
 
-    def admit(self, prompts: Sequence[Sequence[int]], copies: Sequence[int], dice: SamplingParams) -> SampledTokens:
-        """Compute each prompt once, append `copies` rows for it, and draw the new rows' first tokens."""
+    def admit(self, prompts: Sequence[Sequence[int]], copies: Sequence[int], sampling: SamplingParams) -> SampledTokens:
+        """Prefill each prompt once, add `copies[i]` rows for prompt i, and sample the new rows' first tokens."""
 
-    def step(self, tokens: Sequence[int], dice: SamplingParams) -> SampledTokens:
-        """Append one token to every row, and draw the next."""
+    def step(self, tokens: Sequence[int], sampling: SamplingParams) -> SampledTokens:
+        """Append one token to every row, and sample each row's next."""
 
     def park(self, row: int) -> object:
-        """A copy of one row's cache, which outlives the row."""
+        """Return a copy of one row's KV cache, from which `resume` can go on after the row has left the batch."""
 
-    def resume(self, parked: object, tokens: Sequence[int], dice: SamplingParams) -> SampledTokens:
-        """Append a parked row with these tokens after it, and draw its next."""
+    def resume(self, parked: object, tokens: Sequence[int], sampling: SamplingParams) -> SampledTokens:
+        """Add a parked row back to the batch, prefill `tokens` after it, and sample its next token."""
 
     def keep(self, rows: Sequence[int]) -> None:
-        """Keep only these rows, in this order. Keeping none frees the cache, and works after any failure."""
+        """Drop all but these rows, and renumber them in this order.
+
+        Keeping none frees the KV cache, and is safe after any failure.
+        """

@@ -1,4 +1,4 @@
-"""A model by its own library's plainest route, with no run: its weights, and one float32 pass on the CPU."""
+"""Loading a model's own files through transformers or mlx-lm, for use outside a run and as a check on the engines."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,9 +13,9 @@ from russet.weights.planes import Bits
 
 
 def weights_in(name: str, source: Path, description: Path) -> Iterator[tuple[str, Bits]]:
-    """The weights in `source`, as the bf16 plane."""
+    """Yield the weights in the model folder `source` as the bf16 plane's tensors, using the named engine's library."""
     try:
-        yield from _mlx_weights(source, description) if name == "mlx" else _torch_weights(source)
+        yield from _read_with_mlx(source, description) if name == "mlx" else _read_with_torch(source)
     except UserError:
         raise
     except Exception as error:
@@ -23,21 +23,27 @@ def weights_in(name: str, source: Path, description: Path) -> Iterator[tuple[str
 
 
 def logits(name: str, source: Path, description: Path, tokens: Sequence[int]) -> NDArray[np.float32]:
-    """From the weights' bfloat16 values, on one whole sequence, with no cache."""
+    """Return reference logits for one sequence, as [tokens, ids], from the library's own forward pass.
+
+    The weights are rounded to bfloat16, and the pass runs in float32 on the CPU with no KV cache.
+    """
     if name == "mlx":
         import mlx.core as mx
 
         with mx.stream(mx.cpu):
-            model = _by_mlx_lm(source, description)
+            model = _load_with_mlx_lm(source, description)
             model.set_dtype(mx.float32)
             return np.array(model(mx.array([tokens]))[0])
     import torch
 
+    from russet.models.network import load_pretrained
+
     with torch.no_grad():
-        return np.array(_by_transformers(source).float()(torch.tensor([tokens])).logits[0].numpy())
+        model = load_pretrained(source, torch.bfloat16).float()
+        return np.array(model(torch.tensor([tokens])).logits[0].numpy())
 
 
-def _torch_weights(source: Path) -> Iterator[tuple[str, Bits]]:
+def _read_with_torch(source: Path) -> Iterator[tuple[str, Bits]]:
     import torch
 
     from russet.models.network import Network
@@ -45,27 +51,20 @@ def _torch_weights(source: Path) -> Iterator[tuple[str, Bits]]:
     return Network.pretrained(source, 0, torch.device("cpu"), "auto").plane()
 
 
-def _mlx_weights(source: Path, description: Path) -> Iterator[tuple[str, Bits]]:
+def _read_with_mlx(source: Path, description: Path) -> Iterator[tuple[str, Bits]]:
     import mlx.core as mx
     from mlx.utils import tree_flatten
 
-    from russet.consumers.text.engines.mlx_weights import plane_pieces
+    from russet.consumers.text.engines.mlx_weights import plane_views
 
-    tensors = tree_flatten(_by_mlx_lm(source, description).parameters())
-    while tensors:  # Each is read when it is needed, and freed after.
+    tensors = tree_flatten(_load_with_mlx_lm(source, description).parameters())
+    while tensors:  # Loading is lazy, so popping each tensor keeps only one in memory at a time.
         name, value = tensors.pop()
-        yield from plane_pieces(name, np.array(value.view(mx.uint16)))
+        yield from plane_views(name, np.array(value.view(mx.uint16)))
 
 
-def _by_transformers(source: Path) -> Any:
-    import torch
-
-    from russet.models.network import load_pretrained
-
-    return load_pretrained(source, torch.bfloat16)
-
-
-def _by_mlx_lm(source: Path, description: Path) -> Any:
+def _load_with_mlx_lm(source: Path, description: Path) -> Any:
+    """Load the weights in `source` lazily and in bfloat16, under the config in `description`."""
     import mlx.core as mx
     from mlx_lm.utils import load_model
 

@@ -1,4 +1,4 @@
-"""The torch engine, for CUDA and CPUs."""
+"""The torch engine, for CUDA cards and CPUs."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -11,53 +11,74 @@ import torch
 from torch import Tensor
 
 from russet.consumers.text.engines.protocol import SampledTokens, SamplingParams
-from russet.consumers.text.engines.torch_cache import Cache, Opening, Parked, Prefill, Resume, Step
+from russet.consumers.text.engines.torch_cache import KVCache, ParkedRow
+from russet.consumers.text.engines.torch_graphs import DecodeRunner
+from russet.consumers.text.engines.torch_layouts import PrefillLayout, PrefixCache, ResumeLayout
 from russet.consumers.text.engines.torch_weights import TorchWeights
-from russet.consumers.text.memory import Machine
+from russet.consumers.text.memory import Machine, usable
 from russet.errors import brief
 from russet.models.cpu.cores import cores
-from russet.models.cpu.linear import PACK_AFTER, pack
-from russet.models.devices import best_device, compute_dtype, one_thread_only, out_of_memory
+from russet.models.cpu.linear import WeightPacker
+from russet.models.devices import best_device, compute_dtype, one_thread_only, out_of_memory, release_cached_memory
 from russet.models.network import Network
-from russet.runtime import keep_freed_memory
 from russet.weights.planes import Bits, WeightFormat
 from russet.weights.updates import Patch
 
 
-def machine() -> Machine:
+def describe_machine() -> Machine:
+    """Return what this machine offers the torch engine: a CUDA card's free memory, or else all of the host's."""
     device = best_device()
     if device.type == "cuda":
-        return Machine(torch.cuda.mem_get_info(device)[0], compute_dtype(device).itemsize, 32, card=True)
-    return Machine(psutil.virtual_memory().total, 4, 8)
+        free, _ = torch.cuda.mem_get_info(device)
+        return Machine(free, value_bytes=compute_dtype(device).itemsize, most_groups=32, card=True)
+    return Machine(psutil.virtual_memory().total, value_bytes=4, most_groups=8)
+
+
+def limit_gpu_memory(device: torch.device, memory: float) -> None:
+    """Cap this process's CUDA allocations at a worker's share of the card's free memory, or of `memory` if less.
+
+    A worker loads its engine after the trainer's smoke step, so a trainer on the same card already holds what it
+    needs. Past the cap it is the worker whose allocation fails, and it goes on with a smaller batch.
+    """
+    free, total = torch.cuda.mem_get_info(device)
+    budget = usable(int(min(memory, free)), card=True) + torch.cuda.memory_reserved(device)
+    torch.cuda.set_per_process_memory_fraction(min(1.0, budget / total), device.index)
 
 
 class TorchEngine:
-    def __init__(self, folder: Path, vocabulary: int, dtype: str | None, form: WeightFormat, memory: float) -> None:
-        self._memory = memory
-        if (device := best_device()).type == "cpu":
-            keep_freed_memory()
-        self._network = Network.empty(
-            folder, vocabulary, device, getattr(torch, dtype) if dtype else compute_dtype(device)
-        )
-        if form.lora_rank:
-            self._network.add_adapters(form)
-        self._network.fuse()
-        self._cache, self._opening, self._passes = Cache(device), Opening(), 0
-        self._turn = threading.Lock() if one_thread_only(device) else nullcontext()
-        self._weights = TorchWeights(self._network, form)
+    """An `Engine` that decodes with a `Network`. It owns the network, its KV cache and the prefix cache.
+
+    The decoding thread calls every method but `read`, which the thread that stages weight updates calls too.
+    """
+
+    def __init__(
+        self, folder: Path, vocabulary: int, dtype: str | None, weight_format: WeightFormat, memory: float
+    ) -> None:
+        device = best_device()
+        if device.type == "cuda":
+            limit_gpu_memory(device, memory)
+        precision = getattr(torch, dtype) if dtype else compute_dtype(device)
+        self._network = Network.uninitialised(folder, vocabulary, device, precision)
+        if weight_format.lora_rank:
+            self._network.add_adapters(weight_format)
+        self._network.prepare_for_inference()
+        self._weights = TorchWeights(self._network, weight_format)
         self.shapes = self._weights.shapes
+        self._cache = KVCache(device)
+        self._prefix = PrefixCache()
+        self._runner = DecodeRunner(self._network)
+        layers, output_layer = self._network.active_modules()
+        self._packer = WeightPacker([*layers, output_layer], memory)
+        self._device_lock = threading.Lock() if one_thread_only(device) else nullcontext()
 
     def read(self, name: str) -> Bits:
-        with self._turn:
+        with self._device_lock:
             return self._weights.read(name)
 
     def write(self, patch: Patch) -> None:
         self._weights.write(patch)
-        self._opening = Opening()
-        if self._passes:
-            self._passes = 0
-            for layer in self._network.linears:
-                layer.packed = None
+        self._prefix = PrefixCache()
+        self._packer.invalidate()
 
     def device_memory(self) -> int:
         device = self._network.device
@@ -65,63 +86,67 @@ class TorchEngine:
             return int(torch.mps.driver_allocated_memory())
         return torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
 
-    def admit(self, prompts: Sequence[Sequence[int]], copies: Sequence[int], dice: SamplingParams) -> SampledTokens:
-        with self._decoding():
-            layout = Prefill(self._cache, prompts, copies, self._opening)
-            hidden, self._opening = self._network.hidden(layout)[layout.ends], layout.opening
-            return self._draw(hidden, dice, layout.of_rows)
+    def admit(self, prompts: Sequence[Sequence[int]], copies: Sequence[int], sampling: SamplingParams) -> SampledTokens:
+        with self._inference():
+            layout = PrefillLayout(self._cache, prompts, copies, self._prefix)
+            hidden = self._network.hidden_states(layout)[layout.last_tokens]
+            self._prefix = layout.next_prefix
+            return self._sample(hidden, sampling, layout.row_prompts)
 
-    def step(self, tokens: Sequence[int], dice: SamplingParams) -> SampledTokens:
-        with self._decoding():
-            self._passes += 1
-            if self._passes == PACK_AFTER:
-                pack(self._network.linears, self._memory)
-            layout = Step(self._cache, tokens)
-            return self._draw(self._network.hidden(layout), dice, self._cache.lines.of_rows)
+    def step(self, tokens: Sequence[int], sampling: SamplingParams) -> SampledTokens:
+        with self._inference():
+            self._packer.count_step()
+            hidden = self._runner.hidden_states(self._cache, self._cache.append_tokens(tokens))
+            return self._sample(hidden, sampling, self._cache.slots.row_slots)
 
-    def park(self, row: int) -> Parked:
-        with self._decoding():
+    def park(self, row: int) -> ParkedRow:
+        with self._inference():
             return self._cache.park(row)
 
-    def resume(self, parked: object, tokens: Sequence[int], dice: SamplingParams) -> SampledTokens:
-        assert isinstance(parked, Parked)
-        with self._decoding():
-            return self._draw(self._network.hidden(Resume(self._cache, parked, tokens))[-1:], dice, [0])
+    def resume(self, parked: object, tokens: Sequence[int], sampling: SamplingParams) -> SampledTokens:
+        assert isinstance(parked, ParkedRow)
+        with self._inference():
+            hidden = self._network.hidden_states(ResumeLayout(self._cache, parked, tokens))
+            return self._sample(hidden[-1:], sampling, [0])
 
     def keep(self, rows: Sequence[int]) -> None:
         if rows:
-            with self._decoding():
+            with self._inference():
                 self._cache.keep(rows)
-        else:
-            self._cache = Cache(self._network.device)
-            cores().rest()
+            return
+        self._cache = KVCache(self._network.device)
+        self._runner.drop_graphs()
+        with self._device_lock:
+            release_cached_memory(self._network.device)
+        cores().rest()
 
-    def _draw(self, hidden: Tensor, dice: SamplingParams, lines: list[int]) -> SampledTokens:
-        """`hidden` is by line, and `lines` says which each row draws from."""
-        temperatures, uniforms, rows = (
-            torch.from_numpy(each).to(hidden.device)
-            for each in (dice.by_line(lines, len(hidden)), dice.uniforms[:, None], np.array(lines))
-        )
-        logits, greedy = self._network.logits(hidden).float(), temperatures == 0
-        if not np.isin(dice.temperatures, (0, 1)).all():
+    def _sample(self, hidden: Tensor, sampling: SamplingParams, row_slots: list[int]) -> SampledTokens:
+        """Sample each row's next token by inverse CDF. Row i samples from the hidden state `hidden[row_slots[i]]`."""
+        temperatures = torch.from_numpy(sampling.slot_temperatures(row_slots, len(hidden))).to(hidden.device)
+        uniforms = torch.from_numpy(sampling.uniforms).to(hidden.device)
+        slots = torch.from_numpy(np.array(row_slots)).to(hidden.device)
+        greedy = temperatures == 0
+        logits = self._network.logits(hidden).float()
+        if not np.isin(sampling.temperatures, (0, 1)).all():
             logits /= torch.where(greedy, 1.0, temperatures)
         logprobs = logits.log_softmax(-1)
         cumulative = torch.exp(logprobs, out=logits).cumsum_(-1).contiguous()
-        # Every line is searched for every row's uniform, which is cheaper than a copy of its line for each row.
-        found = torch.searchsorted(cumulative, uniforms.T * cumulative[:, -1:], right=True)
-        tokens = found.gather(0, rows[None]).T.clamp_(max=logprobs.shape[1] - 1)
-        if not dice.temperatures.all():
-            tokens = torch.where(greedy[rows], logprobs.argmax(-1, keepdim=True)[rows], tokens)
-        return SampledTokens(tokens[:, 0].tolist(), logprobs[rows, tokens[:, 0]].tolist())
+        # Every slot is searched for every row's uniform, which is cheaper than copying its slot's CDF for each row.
+        found = torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True)
+        tokens = found.gather(0, slots[None])[0].clamp_(max=logprobs.shape[1] - 1)
+        if not sampling.temperatures.all():
+            tokens = torch.where(greedy[slots, 0], logprobs.argmax(-1)[slots], tokens)
+        return SampledTokens(tokens.tolist(), logprobs[slots, tokens].tolist())
 
     @contextmanager
-    def _decoding(self) -> Iterator[None]:
+    def _inference(self) -> Iterator[None]:
+        """Compute without autograd on up-to-date weights, and turn a failed allocation into MemoryError."""
         try:
-            with self._turn, torch.inference_mode():
-                self._weights.settle()
+            with self._device_lock, torch.inference_mode():
+                self._weights.dequantise_pending()
                 yield
         except RuntimeError as error:
             if out_of_memory(error):
-                self._opening = Opening()
+                self._prefix = PrefixCache()
                 raise MemoryError(brief(error)) from None
             raise

@@ -1,4 +1,4 @@
-"""The torch engine's weights, as the plane's tensors. It computes with dequantised values, and keeps the codes."""
+"""Reading and writing the torch engine's weights as the plane's tensors."""
 
 import numpy as np
 import torch
@@ -12,46 +12,67 @@ from russet.weights.updates import Patch
 
 
 class TorchWeights:
-    def __init__(self, network: Network, form: WeightFormat) -> None:
-        self._views: dict[str, Tensor] = dict(network.views())
-        self._coded: dict[str, Bits] = {}
-        self._replaced: set[str] = set()
-        """Matrices with a part written whole, whose values are still to be worked out."""
+    """Presents a network's weights under the plane's names and encodings, and updates them in place.
+
+    The network computes with dequantised values. For the int8 plane this class also keeps the codes, scales and biases
+    on the host, since deltas apply to those.
+    """
+
+    def __init__(self, network: Network, weight_format: WeightFormat) -> None:
+        self._views: dict[str, Tensor] = dict(network.weight_views())
+        self._quantised: dict[str, Bits] = {}
+        self._pending: set[str] = set()
+        """The matrices whose codes, scales or biases were replaced whole, and which are not dequantised yet."""
         self.shapes = {name: tuple(view.shape) for name, view in self._views.items()}
-        for name, shape in list(self.shapes.items()):
-            if form.quantises(name, shape):
-                codes, *others = quantised_part_names(name)
-                self._coded[codes] = np.zeros(shape, np.uint8)
-                self._coded |= {other: np.zeros((shape[0], shape[1] // GROUP), np.uint16) for other in others}
-        self.shapes |= {name: bits.shape for name, bits in self._coded.items()}
+        for name, shape in self.shapes.items():
+            if weight_format.quantises(name, shape):
+                codes, scales, biases = quantised_part_names(name)
+                self._quantised[codes] = np.zeros(shape, np.uint8)
+                self._quantised[scales] = np.zeros((shape[0], shape[1] // GROUP), np.uint16)
+                self._quantised[biases] = np.zeros_like(self._quantised[scales])
+        self.shapes |= {name: bits.shape for name, bits in self._quantised.items()}
 
     def read(self, name: str) -> Bits:
-        return self._coded[name].flatten() if name in self._coded else to_bits(self._views[name]).reshape(-1)
+        """Return a flat copy of one of the plane's tensors."""
+        if name in self._quantised:
+            return self._quantised[name].flatten()
+        return to_bits(self._views[name]).reshape(-1)
 
     def write(self, patch: Patch) -> None:
-        if patch.name not in self._coded:
-            flat = self._views[patch.name].view(-1)
-            values = from_bits(patch.values).to(flat.device)
-            if patch.positions is None:
-                flat.copy_(values)
-            else:
-                flat[torch.from_numpy(patch.positions).to(flat.device)] = values.to(flat.dtype)
+        """Apply a patch to one of the plane's tensors. Call `dequantise_pending` before the next forward pass."""
+        if patch.name in self._quantised:
+            self._write_quantised(patch)
             return
-        matrix, where = quantised_part_names(patch.name)[0], patch.positions
-        self._coded[patch.name].reshape(-1)[slice(None) if where is None else where] = patch.values
-        if where is None:
-            self._replaced.add(matrix)
-        elif matrix not in self._replaced:
-            self._dequantise(matrix, np.unique(where // GROUP) if patch.name == matrix else where)
+        flat = self._views[patch.name].view(-1)
+        values = from_bits(patch.values).to(flat.device)
+        if patch.positions is None:
+            flat.copy_(values)
+        else:
+            flat[torch.from_numpy(patch.positions).to(flat.device)] = values.to(flat.dtype)
 
-    def settle(self) -> None:
-        """Call between writing and computing."""
-        for matrix in list(self._replaced):
+    def dequantise_pending(self) -> None:
+        """Bring the network up to date with the quantised tensors that have been replaced whole."""
+        for matrix in list(self._pending):
             self._dequantise(matrix, slice(None))
-            self._replaced.remove(matrix)
+            self._pending.remove(matrix)
+
+    def _write_quantised(self, patch: Patch) -> None:
+        """Patch a matrix's codes, scales or biases. A sparse patch is dequantised at once, and a whole one later."""
+        matrix = quantised_part_names(patch.name)[0]
+        flat = self._quantised[patch.name].reshape(-1)
+        if patch.positions is None:
+            flat[:] = patch.values
+            self._pending.add(matrix)
+            return
+        flat[patch.positions] = patch.values
+        if matrix not in self._pending:
+            # There is one scale and one bias for each group of codes.
+            groups = np.unique(patch.positions // GROUP) if patch.name == matrix else patch.positions
+            self._dequantise(matrix, groups)
 
     def _dequantise(self, matrix: str, groups: NDArray[np.int64] | slice) -> None:
+        """Recompute these groups of a matrix's weights from their codes, scales and biases."""
         target = self._views[matrix].view(-1, GROUP)
-        coded = (self._coded[name].reshape(len(target), -1)[groups] for name in quantised_part_names(matrix))
-        where = groups if isinstance(groups, slice) else torch.from_numpy(groups).to(target.device)
-        target[where] = torch.from_numpy(dequantised(*coded)).to(target)
+        parts = (self._quantised[name].reshape(len(target), -1)[groups] for name in quantised_part_names(matrix))
+        rows = groups if isinstance(groups, slice) else torch.from_numpy(groups).to(target.device)
+        target[rows] = torch.from_numpy(dequantised(*parts)).to(target)

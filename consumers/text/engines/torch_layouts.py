@@ -1,0 +1,170 @@
+"""The torch engine's three kinds of forward pass, as layouts over its KV cache: prefill, resume and decode."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from russet.consumers.text.engines.kv_slots import reusable_prefix_length
+from russet.consumers.text.engines.torch_cache import KVCache, ParkedRow
+from russet.models import attention
+from russet.models.cpu import attention as cpu_attention
+from russet.models.layouts import TreeLayout
+from russet.models.tree import PrefixTree
+
+MAX_TOKENS_AFTER_PREFIX = 1024
+"""Going on from a cached prefix can take a mask, which for more tokens than this costs more than the prefix saves."""
+
+
+@dataclass(frozen=True)
+class PrefixCache:
+    """What was computed for the latest prompt. The next prompts probably begin with the same chat template."""
+
+    tokens: Sequence[int] = ()
+    layers: dict[int, Tensor] = field(default_factory=dict)
+    """Each layer's stacked keys and values, or its convolution's inputs, as [..., tokens, channels]."""
+
+
+class PrefillLayout(TreeLayout):
+    """Computes new prompts as a prefix tree, skipping a cached prefix, and writes each to a new slot of the cache."""
+
+    def __init__(
+        self, cache: KVCache, prompts: Sequence[Sequence[int]], copies: Sequence[int], prefix: PrefixCache
+    ) -> None:
+        longest = max(map(len, prompts))
+        cached = reusable_prefix_length(prompts, prefix.tokens)
+        if longest - cached > MAX_TOKENS_AFTER_PREFIX:
+            cached = 0
+        super().__init__(PrefixTree(prompts), cache.device, cached)
+        padded_paths = np.stack([np.pad(path, (0, longest - len(path)), "edge") for path in self.tree.paths])
+        self._paths = torch.from_numpy(padded_paths).to(cache.device)
+        self._cache = cache
+        self._new_slots = slice(len(cache.slots), len(cache.slots) + len(prompts))
+        self._prefix = prefix
+        self.next_prefix = PrefixCache(prompts[-1])
+        """Filled in by the forward pass."""
+        self.last_tokens = self._paths[:, -1] - cached
+        """The index of each prompt's last token in this pass."""
+        self.row_prompts = cache.add_slots([len(prompt) for prompt in prompts], copies)
+        """The index of each new row's prompt."""
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        keys_values = self._prepend_prefix(layer, torch.stack([key, value]))
+        for stored, new in zip(self._cache.layer_tensors(layer, key), keys_values, strict=True):
+            stored[self._new_slots, :, : self._paths.shape[1]] = new[:, self._paths].transpose(0, 1)
+        return super().attend(layer, query, keys_values[0], keys_values[1], scale)
+
+    def conv_windows(self, layer: int, values: Tensor, width: int) -> Tensor:
+        windows = super().conv_windows(layer, self._prepend_prefix(layer, values), width)
+        self._cache.add_conv_states(layer, windows[self.last_tokens])
+        return windows
+
+    def _prepend_prefix(self, layer: int, new: Tensor) -> Tensor:
+        """Return a layer's values for the whole tree, and save the last prompt's in `next_prefix`."""
+        whole = torch.cat([self._prefix.layers[layer][..., : self.cached, :], new], dim=-2) if self.cached else new
+        self.next_prefix.layers[layer] = whole.index_select(-2, self._paths[-1, : len(self.next_prefix.tokens)])
+        return whole
+
+
+class ResumeLayout(TreeLayout):
+    """Computes more tokens after a parked row's, and writes the whole row to a new slot of the cache."""
+
+    def __init__(self, cache: KVCache, parked: ParkedRow, tokens: Sequence[int]) -> None:
+        # The parked tokens are not computed again, so zeros can stand in for their ids.
+        sequence = np.concatenate([np.zeros(parked.length, np.int64), tokens])
+        super().__init__(PrefixTree([sequence]), cache.device, cached=parked.length)
+        self._cache = cache
+        self._parked = parked
+        self._slot = len(cache.slots)
+        cache.add_slots([len(sequence)], [1])
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        keys_values = torch.cat([self._parked.keys_values[layer], torch.stack([key, value])], dim=2)
+        for stored, new in zip(self._cache.layer_tensors(layer, key), keys_values, strict=True):
+            stored[self._slot, :, : new.shape[1]] = new
+        return super().attend(layer, query, keys_values[0], keys_values[1], scale)
+
+    def conv_windows(self, layer: int, values: Tensor, width: int) -> Tensor:
+        windows = torch.cat([self._parked.conv_states[layer][1:], values]).unfold(0, width, 1).transpose(1, 2)
+        self._cache.add_conv_states(layer, windows[-1:].clone())
+        return windows
+
+
+class DecodeLayout:
+    """Computes one new token for each of the cache's first slots, and writes it to the cache.
+
+    With flash attention, what it asks of the GPU depends only on the number of tokens and the cache's capacity. The
+    slots' lengths are read on the GPU, so a CUDA graph can replay the pass at later positions.
+    """
+
+    def __init__(self, cache: KVCache, tokens: Tensor, positions: Tensor) -> None:
+        self.tokens = tokens
+        self.positions = positions
+        self._cache = cache
+        self._slots = torch.arange(len(tokens), device=cache.device)
+        self._attention: _FlashDecoding | _MaskedDecoding | cpu_attention.BagAttention | None = None
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        keys, values = self._cache.keys_values[layer]
+        keys[self._slots, :, self.positions] = key.transpose(0, 1)
+        values[self._slots, :, self.positions] = value.transpose(0, 1)
+        if self._attention is None:
+            lengths = self.positions + 1
+            if attention.can_use_flash(key):
+                self._attention = _FlashDecoding(keys.shape, lengths)
+            elif cpu_attention.can_use_bags(key):
+                self._attention = cpu_attention.BagAttention(keys.shape, len(query), lengths)
+            else:
+                self._attention = _MaskedDecoding(lengths, max(self._cache.slots.lengths), key.dtype)
+        return self._attention.attend(query.transpose(0, 1), keys, values, scale)
+
+    def conv_windows(self, layer: int, values: Tensor, width: int) -> Tensor:
+        states = self._cache.conv_states
+        states[layer] = torch.cat([states[layer][:, 1:], values[:, None]], dim=1)
+        return states[layer]
+
+
+class _FlashDecoding:
+    """One step's attention by the flash kernel, which reads the cache in place and only as far as each slot's length.
+
+    Each key head of each slot is passed as a sequence of its own, since that is how the cache lies in memory.
+    """
+
+    def __init__(self, cache_shape: torch.Size, lengths: Tensor) -> None:
+        _, key_heads, self._capacity, _ = cache_shape
+        self._query_offsets = torch.arange(len(lengths) * key_heads + 1, dtype=torch.int32, device=lengths.device)
+        self._key_offsets = self._query_offsets * self._capacity
+        self._key_lengths = lengths.int()[:, None].expand(-1, key_heads).contiguous().view(-1)
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        """Attend from `query`, which is [slots, heads, dim] like the result, to a layer's whole KV cache."""
+        dim = query.shape[-1]
+        output = attention.flash_attention(
+            query.reshape(len(self._key_lengths), -1, dim),
+            keys.view(-1, 1, dim),
+            values.view(-1, 1, dim),
+            query_offsets=self._query_offsets,
+            key_offsets=self._key_offsets,
+            longest_query=1,
+            longest_key=self._capacity,
+            scale=scale,
+            key_lengths=self._key_lengths,
+        )
+        return output.reshape(query.shape)
+
+
+class _MaskedDecoding:
+    """One step's attention over the cache as far as its longest slot, with the shorter slots' ends masked."""
+
+    def __init__(self, lengths: Tensor, longest: int, dtype: torch.dtype) -> None:
+        visible = torch.arange(longest, device=lengths.device) < lengths[:, None, None, None]
+        self._mask = torch.where(visible, 0.0, -torch.inf).to(dtype)  # Every layer would convert a boolean one.
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        """Attend from `query`, which is [slots, heads, dim] like the result, to a layer's whole KV cache."""
+        used = (slice(len(query)), slice(None), slice(self._mask.shape[-1]))
+        # The query heads that share a key head stand in as that head's positions, so no key is repeated.
+        grouped = query.unflatten(1, (keys.shape[1], -1))
+        return attention.masked_attention(grouped, keys[used], values[used], self._mask, scale).flatten(1, 2)

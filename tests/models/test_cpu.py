@@ -1,0 +1,67 @@
+"""The speed-ups in `russet.models.cpu`."""
+
+import pytest
+import torch
+
+from russet.models.cpu import tuning
+from russet.models.cpu.cores import CoreShare
+from russet.models.cpu.linear import HAS_ONEDNN, PACK_AFTER_STEPS, OneDnnLinear, WeightPacker, use_onednn
+from tests.support.learners import batch, learner_for
+
+needs_onednn = pytest.mark.skipif(not HAS_ONEDNN, reason="oneDNN is not used on this processor")
+
+
+def test_whoever_computes_alone_gets_every_core(tmp_path, monkeypatch):
+    threads = [0]
+    monkeypatch.setattr(torch, "set_num_threads", threads.append)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads[-1])
+    flags = tmp_path / "a:b"
+    flags.write_bytes(b"\1\1")
+    trainer = CoreShare(f"0:8:{flags}")
+    worker = CoreShare(f"1:8:{flags}")
+    for act in (trainer.take, worker.rest, trainer.take, trainer.take, worker.take, CoreShare(None).take):
+        act()
+    assert threads == [0, 4, 8, 4]
+
+
+def test_a_trainer_takes_its_cores_at_each_layer_in_both_directions(tiny, tmp_path, monkeypatch):
+    learner = learner_for(tiny("llama"), tmp_path)
+    calls = []
+    monkeypatch.setattr(tuning.cores(), "take", lambda: calls.append(torch.is_grad_enabled()))
+    learner.backward(batch())
+    assert calls == [True, True, False, False]
+
+
+@needs_onednn
+def test_the_onednn_layer_gives_the_plain_layers_output_and_gradients():
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(40, 24)
+    inputs = torch.randn(1, 7, 40, requires_grad=True)
+
+    def output_and_gradients():
+        output = layer(inputs)
+        return [output, *torch.autograd.grad(output.square().sum(), [inputs, layer.weight, layer.bias])]
+
+    plain = output_and_gradients()
+    use_onednn(layer)
+    assert isinstance(layer, OneDnnLinear)
+    torch.testing.assert_close(output_and_gradients(), plain, atol=1e-4, rtol=1e-4)
+
+
+@needs_onednn
+@torch.no_grad()
+def test_weights_are_packed_after_enough_steps_if_there_is_memory_and_give_the_same_output():
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(40, 24)
+    inputs = torch.randn(1, 7, 40)
+    plain = layer(inputs)
+    use_onednn(layer)
+    for times_the_weight, packs in [(3, False), (5, True)]:
+        packer = WeightPacker([layer], memory=times_the_weight * layer.weight.nbytes)
+        for _ in range(PACK_AFTER_STEPS):
+            assert layer.packed is None
+            packer.count_step()
+        assert (layer.packed is not None) == packs
+    torch.testing.assert_close(layer(inputs), plain, atol=1e-4, rtol=1e-4)
+    packer.invalidate()
+    assert layer.packed is None
