@@ -1,4 +1,4 @@
-"""What the side-by-side benchmarks share: their options, their turns and their table."""
+"""What the benchmarks against a peer share: their options, their alternating rounds and their table of results."""
 
 import argparse
 import itertools
@@ -24,6 +24,7 @@ from tests.support.runs import ROOT, Run
 
 
 def parser_for(description: str, model: bool = True) -> argparse.ArgumentParser:
+    """Return a parser with --rounds and --json and, if `model`, with --model, --device and --data too."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--rounds", type=int, default=int(os.environ.get("ROUNDS", 3)), help="turns for each side")
     parser.add_argument("--json", action="store_true", help="end with one line of JSON")
@@ -40,6 +41,7 @@ def parser_for(description: str, model: bool = True) -> argparse.ArgumentParser:
 
 
 def gsm8k(location: str, count: int) -> list[Prompt]:
+    """Return the first `count` training prompts of the GSM8K copy at `location`, a folder or a Hub name."""
     return [
         orjson.loads(line) for line in itertools.islice(training_prompts(DataSection(path=location), Gsm8k(), 0), count)
     ]
@@ -47,10 +49,11 @@ def gsm8k(location: str, count: int) -> list[Prompt]:
 
 @contextmanager
 def real_run(model: Path, recipe: str) -> Iterator[Run]:
-    """A bundled recipe, with a local worker as a user would get it."""
+    """Yield a `Run` of a bundled recipe, not yet started, in a temporary folder and with no test-only variables."""
     with tempfile.TemporaryDirectory() as folder:
         run = Run(Path(folder), model)
-        run.recipe, run.env = recipe, dict(os.environ)
+        run.recipe = recipe
+        run.env = dict(os.environ)
         try:
             yield run
         finally:
@@ -58,14 +61,17 @@ def real_run(model: Path, recipe: str) -> Iterator[Run]:
 
 
 def timed_steps(run: Run, rows: Iterable[Prompt], **settings: object) -> list[dict]:
-    """Train on these prompts, which are enqueued once the trainer and its worker have loaded the model.
+    """Train on `rows` until the run ends, timing from when the trainer and its worker have loaded the model.
 
-    Returns the steps' metrics, each with the seconds that had `elapsed` when it was done.
+    Returns each step's line of metrics.jsonl, with `elapsed`: the seconds from the enqueueing to that step's end.
     """
     run.train(**settings, data__path="", data__epochs=0, eval__prompts=0)
     run.wait_for(lambda summary: any(worker.version is not None for worker in summary.workers))
-    access, lines, times = FolderClient(run.dir), [orjson.dumps(row) for row in rows], []
-    channel, began = access.channel(), time.perf_counter()
+    client = FolderClient(run.dir)
+    lines = [orjson.dumps(row) for row in rows]
+    times = []
+    channel = client.channel()
+    began = time.perf_counter()
     enqueue(channel, lines)
     with (run.dir / "metrics.jsonl").open("rb") as metrics:
         while run.trainer.poll() is None:
@@ -76,7 +82,10 @@ def timed_steps(run: Run, rows: Iterable[Prompt], **settings: object) -> list[di
 
 
 def alternate(rounds: int, ours: Callable[[int], float], theirs: Callable[[int], float]) -> list[tuple[float, float]]:
-    """Each side is given the round's number. They take turns to go first."""
+    """Call both sides once a round, with the round's number, and return the (ours, theirs) results.
+
+    They take turns to go first, so that a drift in the machine's speed favours neither.
+    """
     pairs = []
     for number in range(rounds):
         results = {side: side(number) for side in ((ours, theirs), (theirs, ours))[number % 2]}
@@ -87,7 +96,10 @@ def alternate(rounds: int, ours: Callable[[int], float], theirs: Callable[[int],
 def report(
     name: str, unit: str, pairs: list[tuple[float, float]], as_json: bool, less: bool = False, **more: object
 ) -> None:
-    """`less` says that a smaller figure is the better one."""
+    """Print one benchmark's medians and its ratio to the peer, then the figures in `more`.
+
+    `pairs` is each round's (ours, theirs). A ratio above 1 favours russet: `less` says that smaller figures are better.
+    """
     ratios = [theirs / ours if less else ours / theirs for ours, theirs in pairs]
     ours, theirs = (round(statistics.median(side), 2) for side in zip(*pairs, strict=True))
     spread = {
@@ -102,6 +114,7 @@ def report(
 
 
 def table(rows: list[Mapping[str, object]]) -> str:
+    """Format rows from `report` as an aligned table with a header."""
     line = "{benchmark:13} {russet:>9} {peer:>9}  {unit:18} {ratio:>7}  {lowest} to {highest}, over {rounds}"
     header = f"{'benchmark':13} {'russet':>9} {'peer':>9}  {'unit':18} {'ratio':>7}  spread"
     return "\n".join([header, *(line.format_map(row) for row in rows)])

@@ -15,12 +15,13 @@ from benchmarks.simulated import Simulated
 from russet.queues.connection import connect
 
 PER_PROCESS = 50
-"""Each has three threads, and many more in one process would mostly wait for Python's lock."""
+"""Simulated workers in one process. Each has three threads, and many more would mostly wait for the GIL."""
 SLOWEST = 6.0
+"""The most seconds that a worker takes for a group."""
 
 
 def simulate(url: str, run: str, numbers: range, start: float, end: float) -> list[float]:
-    """Each worker's busy share between two moments of the machine's monotonic clock."""
+    """Run one simulated worker for each number, and return the share of `start` to `end` that each was busy."""
     logging.disable()
     crowd = [Simulated(url, run, f"simulated-{n}", random.Random(n).uniform(4, SLOWEST)) for n in numbers]
     time.sleep(end + SLOWEST + 1 - time.monotonic())  # So that the groups that straddle the end are returned.
@@ -28,6 +29,7 @@ def simulate(url: str, run: str, numbers: range, start: float, end: float) -> li
 
 
 def main() -> None:
+    """Run the crowd against a real trainer, and print the workers' busy shares and the growth of memory."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=500)
     parser.add_argument("--seconds", type=float, default=180, help="measured, after a third as long to warm up")
@@ -41,12 +43,14 @@ def main() -> None:
         )
         url, name = (run.worker_env()[key] for key in ("RQ_REDIS_URL", "RUSSET_RUN"))
         run.wait_for(lambda summary: summary.versions)
-        redis, trainer, third = connect(url), psutil.Process(run.trainer.pid), options.seconds / 3
+        redis = connect(url)
+        trainer = psutil.Process(run.trainer.pid)
+        third = options.seconds / 3
         start = time.monotonic() + third
         jobs = [pool.submit(simulate, url, name, shard, start, start + options.seconds) for shard in shards]
 
         def memory_until(end: float) -> list[float]:
-            """The medians for Redis and for the trainer, in MB."""
+            """Sample Redis's and the trainer's memory until the time `end`, and return their medians in MB."""
             sizes = []
             while time.monotonic() < end:
                 sizes.append((redis.info("memory")["used_memory"], trainer.memory_info().rss))
@@ -54,9 +58,11 @@ def main() -> None:
             return [round(statistics.median(each) / 1e6, 1) for each in zip(*sizes, strict=True)]
 
         memory_until(start)
-        before, cpu = run.summary(), sum(trainer.cpu_times()[:2])
+        before = run.summary()
+        cpu = sum(trainer.cpu_times()[:2])
         first, _, last = (memory_until(start + part * third) for part in (1, 2, 3))
-        after, cpu = run.summary(), sum(trainer.cpu_times()[:2]) - cpu
+        after = run.summary()
+        cpu = sum(trainer.cpu_times()[:2]) - cpu
         busy = [share for job in jobs for share in job.result()]
     figures = {
         "workers": sum(worker.present for worker in after.workers),

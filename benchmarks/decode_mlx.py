@@ -18,11 +18,14 @@ from russet.host.programs import install
 
 
 def load_peer(options, ours):
+    """Load the model into mlx-lm, and return a `Peer` that samples with `batch_generate`."""
     model, tokenizer = mlx_lm.load(str(options.model))
     model.set_dtype(mx.bfloat16 if mx.default_device() == mx.gpu else mx.float32)
 
-    def computed(prompt):
-        model(mx.array([prompt]), cache=(cache := make_prompt_cache(model)))
+    def prefilled_caches(prompt):
+        """Prefill a prompt once, and return a copy of its KV cache for each sample."""
+        cache = make_prompt_cache(model)
+        model(mx.array([prompt]), cache=cache)
         mx.eval([layer.state for layer in cache])
         return [copy.deepcopy(cache) for _ in range(SAMPLES)]
 
@@ -31,7 +34,7 @@ def load_peer(options, ours):
         copies = [prompt for prompt in prompts for _ in range(SAMPLES)]
         settings = {"max_tokens": limit, "sampler": make_sampler(1.0), "completion_batch_size": len(copies)}
         if options.helped:
-            settings["prompt_caches"] = [cache for prompt in prompts for cache in computed(prompt[:-1])]
+            settings["prompt_caches"] = [cache for prompt in prompts for cache in prefilled_caches(prompt[:-1])]
             copies = [prompt[-1:] for prompt in copies]
         return mlx_lm.batch_generate(model, tokenizer, copies, **settings).stats.generation_tokens
 

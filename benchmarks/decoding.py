@@ -1,4 +1,4 @@
-"""russet's side of the two decoding benchmarks."""
+"""What the two decoding benchmarks share: russet's side, and the timing of both sides."""
 
 import argparse
 import os
@@ -11,27 +11,33 @@ from benchmarks.compare import alternate, gsm8k, parser_for, report
 from russet.consumers.text.standalone import Standalone, model_in
 from russet.environments.builtin.gsm8k import Gsm8k
 
-PROMPTS, SAMPLES = 4, 8
+PROMPTS = 4
+SAMPLES = 8
 Peer = Callable[[list[list[int]], int], int]
 """Samples each prompt with log-probabilities, up to a limit, and returns the number of tokens."""
 
 
 def compare(engine: str, description: str, load_peer: Callable[[argparse.Namespace, Standalone], Peer]) -> None:
+    """Time russet's `engine` and a peer on the same GSM8K prompts, and print their tokens a second."""
     parser = parser_for(description)
-    parser.add_argument("--limit", type=int, default=256, help="of new tokens")
+    parser.add_argument("--limit", type=int, default=256, help="the most new tokens in a sample")
     if engine == "mlx":
         parser.add_argument("--helped", action="store_true", help="compute each prompt once for the peer")
-    options, os.environ["RUSSET_ENGINE"] = parser.parse_args(), engine
+    options = parser.parse_args()
+    os.environ["RUSSET_ENGINE"] = engine
     with tempfile.TemporaryDirectory() as scratch:
         model = Standalone(model_in(options.model, Path(scratch)), Gsm8k(), options.limit, tags=False)
-        peer, rows = load_peer(options, model), gsm8k(options.data, PROMPTS * options.rounds)
+        peer = load_peer(options, model)
+        rows = gsm8k(options.data, PROMPTS * options.rounds)
     tasks = [model.task(number, row, SAMPLES, number) for number, row in enumerate(rows)]
 
     def ours(chosen: list, limit: int) -> int:
+        """Sample the tasks on russet's engine, up to `limit` tokens each, and return the number of tokens."""
         chosen = [task.model_copy(update={"max_new_tokens": limit}) for task in chosen]
         return sum(len(row.tokens) for rollout in model.play(chosen, 1.0, PROMPTS * SAMPLES) for row in rollout.rows)
 
     def timed(side: Callable[[list, int], int]) -> Callable[[int], float]:
+        """Warm one side up, and return a function that gives its tokens a second on a round's prompts."""
         side(tasks[:1], 2)  # Warms up.
 
         def speed(number: int) -> float:

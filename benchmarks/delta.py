@@ -27,75 +27,104 @@ from russet.trainer.text.policy import Policy
 from russet.weights import frames
 from russet.weights.deltas import BLOCK, Delta, DeltaWriter
 
-RATES, GROUPS, LIMIT, BYTES_A_SECOND = (1e-6, 3e-6), 2, 32, 100e6 / 8
+RATES = (1e-6, 3e-6)
+GROUPS = 2
+LIMIT = 32
+BYTES_A_SECOND = 100e6 / 8
 
 
-def by_russet(old: list, new: list, held: list, path: Path) -> int:
+def russet_round_trip(old: list, new: list, held: list, path: Path) -> int:
+    """Encode `old` to `new` as russet's delta at `path`, apply it to `held` in place, and return its size in bytes."""
     writer = DeltaWriter()
-    for place, pair in enumerate(zip(old, new, strict=True)):
-        writer.add(place, *pair)
+    for index, pair in enumerate(zip(old, new, strict=True)):
+        writer.add(index, *pair)
     size = path.write_bytes(writer.finish("", ""))
     delta = Delta(path)
-    for place, bits in enumerate(held):
-        delta.apply(place, bits)
+    for index, bits in enumerate(held):
+        delta.apply(index, bits)
     return size
 
 
-def by_pulse(old: list, new: list, held: list, path: Path) -> int:
-    """With russet's own search for changes, and each block's gaps in the narrowest type that holds them."""
-    parts, layout = [], []
-    for place, (before, after) in enumerate(zip(old, new, strict=True)):
+def pulse_round_trip(old: list, new: list, held: list, path: Path) -> int:
+    """Do as `russet_round_trip` does, in PULSE's format.
+
+    It is given russet's own search for changes, and each block's gaps are in the narrowest type that holds them.
+    """
+    parts = []
+    layout = []
+    for index, (before, after) in enumerate(zip(old, new, strict=True)):
         for start in range(0, len(before), BLOCK):
-            pair = before[start : start + BLOCK], after[start : start + BLOCK]
-            found = np.flatnonzero(pair[0] != pair[1]) if (found := frames.changed_positions(*pair)) is None else found
+            old_block = before[start : start + BLOCK]
+            new_block = after[start : start + BLOCK]
+            found = frames.changed_positions(old_block, new_block)
+            if found is None:
+                found = np.flatnonzero(old_block != new_block)
             gaps = np.diff(found, prepend=0)
-            parts += [gaps := gaps.astype(np.min_scalar_type(gaps.max(initial=0))), pair[1][found]]
-            layout.append((place, start, gaps.dtype, len(found)))
+            gaps = gaps.astype(np.min_scalar_type(gaps.max(initial=0)))
+            parts += [gaps, new_block[found]]
+            layout.append((index, start, gaps.dtype, len(found)))
     size = path.write_bytes(zstandard.compress(b"".join(part.tobytes() for part in parts), 1))
-    data, at = zstandard.decompress(path.read_bytes()), 0
-    for place, start, kind, count in layout:
+    data = zstandard.decompress(path.read_bytes())
+    at = 0
+    for index, start, kind, count in layout:
         gaps = np.frombuffer(data, kind, count, at)
-        held[place][start + np.cumsum(gaps, dtype=np.int64)] = np.frombuffer(data, np.uint16, count, at + gaps.nbytes)
+        held[index][start + np.cumsum(gaps, dtype=np.int64)] = np.frombuffer(data, np.uint16, count, at + gaps.nbytes)
         at += gaps.nbytes + 2 * count
     return size
 
 
 def measure(codec, old: list, new: list, path: Path) -> tuple[int, float]:
-    held, began = [bits.copy() for bits in old], time.perf_counter()
+    """Return a codec's delta size, and its seconds to encode, transfer and apply. Asserts an exact result."""
+    held = [bits.copy() for bits in old]
+    began = time.perf_counter()
     size = codec(old, new, held, path)
     seconds = time.perf_counter() - began + size / BYTES_A_SECOND
     assert all(np.array_equal(*pair) for pair in zip(held, new, strict=True))
     return size, seconds
 
 
+def compare_codecs(old: list, new: list, path: Path) -> list:
+    """Measure both codecs on one change, five times over. Returns each round's (russet's, PULSE's) `measure`."""
+    return alternate(
+        5, lambda _: measure(russet_round_trip, old, new, path), lambda _: measure(pulse_round_trip, old, new, path)
+    )
+
+
+def useful_groups(model: Standalone, prompts: list[dict], count: int) -> list[Group]:
+    """Sample the prompts in order, GROUPS at a time, until at least `count` groups are not flat. Return those."""
+    groups = []
+    rows = enumerate(prompts)
+    while len(groups) < count:
+        tasks = [model.task(number, row, 8, number) for number, row in (next(rows) for _ in range(GROUPS))]
+        for rollout in model.play(tasks, 1.0):
+            completions = Completions(rollout.task.tokens, unpack_samples(*make_record(rollout, "")))
+            if completions.useful:
+                groups.append(Group(0, {}, completions, 0, "", 0))
+    return groups
+
+
 def main() -> None:
-    options, os.environ["RUSSET_ENGINE"] = parser_for(__doc__).parse_args(), "torch"
+    """Take real optimiser steps at each learning rate, and compare the two codecs on each step's change."""
+    options = parser_for(__doc__).parse_args()
+    os.environ["RUSSET_ENGINE"] = "torch"
     with tempfile.TemporaryDirectory() as scratch:
-        model, path = (
-            Standalone(model_in(options.model, Path(scratch)), Gsm8k(0.5), LIMIT, False),
-            Path(scratch, "delta"),
-        )
-        groups, rows = [], iter(enumerate(gsm8k(options.data, 1000)))
-        while len(groups) < GROUPS * options.rounds:
-            for rollout in model.play(
-                [model.task(n, row, 8, n) for n, row in (next(rows) for _ in range(GROUPS))], 1.0
-            ):
-                group = Group(
-                    0, {}, Completions(rollout.task.tokens, unpack_samples(*make_record(rollout, ""))), 0, "", 0
-                )
-                groups += [group] if group.experience.useful else []
-        sizes, figures = {}, {}
+        model = Standalone(model_in(options.model, Path(scratch)), Gsm8k(0.5), LIMIT, False)
+        path = Path(scratch, "delta")
+        groups = useful_groups(model, gsm8k(options.data, 1000), GROUPS * options.rounds)
+        sizes = {}
+        figures = {}
         for rate in RATES:
             network = Network.pretrained(options.model, model.token_env.bounds.vocabulary, torch.device("cpu"))
             learner = Policy(network, TrainSection(kl_budget=0), 1.0, LIMIT, ranks=Ranks(best_device()))
-            new, times, sizes[rate] = [bits.reshape(-1) for _, bits in learner.plane()], [], []
+            new = [bits.reshape(-1) for _, bits in learner.plane()]
+            times = []
+            sizes[rate] = []
             for step in range(options.rounds):
                 learner.backward(groups[GROUPS * step : GROUPS * (step + 1)])
                 learner.update(rate)
-                old, new = new, [bits.reshape(-1) for _, bits in learner.plane()]
-                pairs = alternate(
-                    5, *(lambda _, by=by, a=old, b=new: measure(by, a, b, path) for by in (by_russet, by_pulse))
-                )
+                old = new
+                new = [bits.reshape(-1) for _, bits in learner.plane()]
+                pairs = compare_codecs(old, new, path)
                 sizes[rate].append((pairs[0][0][0] / 1e3, pairs[0][1][0] / 1e3))
                 times += [(ours[1], theirs[1]) for ours, theirs in pairs]
             figures[f"{rate:g}"] = {

@@ -14,26 +14,29 @@ from russet.weights.planes import Digest, float32_to_bf16
 from russet.weights.updates import stage_deltas
 
 TENSOR = 5_000_000
+"""The number of weights in each tensor."""
 
 
 def measure(count: int, path: Path) -> list[float]:
+    """Return the seconds to encode, to stage and to write one delta of `count` weights, then the peak extra MB."""
     rng = np.random.default_rng(0)
     first = float32_to_bf16(rng.normal(0, 0.05, TENSOR).astype(np.float32))
-    weights = {f"{place:04d}": np.roll(first, place) for place in range(count // TENSOR)}
-    moved, writer, digest = (
-        (rng.random(TENSOR) < 1 / 700) * rng.geometric(0.3, TENSOR).astype(np.uint16),
-        DeltaWriter(),
-        Digest(),
-    )
+    weights = {f"{index:04d}": np.roll(first, index) for index in range(count // TENSOR)}
+    steps = (rng.random(TENSOR) < 1 / 700) * rng.geometric(0.3, TENSOR).astype(np.uint16)
+    writer = DeltaWriter()
+    digest = Digest()
     tracemalloc.start()
     began = time.perf_counter()
-    for place, (name, old) in enumerate(weights.items()):
-        writer.add(place, old, new := old + moved)
+    for index, (name, old) in enumerate(weights.items()):
+        new = old + steps
+        writer.add(index, old, new)
         digest.add(name, new.shape, new)
     path.write_bytes(writer.finish("", digest.hex()))
-    encoded, shapes = time.perf_counter(), dict.fromkeys(weights, (TENSOR,))
+    encoded = time.perf_counter()
+    shapes = dict.fromkeys(weights, (TENSOR,))
     patches = stage_deltas([Delta(path)], shapes, lambda name: weights[name].copy(), digest.hex())
-    staged, peak = time.perf_counter(), tracemalloc.get_traced_memory()[1]
+    staged = time.perf_counter()
+    peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     for patch in patches:
         weights[patch.name][patch.positions] = patch.values
@@ -43,7 +46,8 @@ def measure(count: int, path: Path) -> list[float]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="end with one line of JSON")
-    options, counts = parser.parse_args(), [10**8, 10**9]
+    options = parser.parse_args()
+    counts = [10**8, 10**9]
     with tempfile.TemporaryDirectory() as scratch:
         small, large = (measure(count, Path(scratch, "delta")) for count in counts)
     names = ("encode_seconds", "stage_seconds", "write_seconds", "extra_mb")

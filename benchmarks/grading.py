@@ -17,16 +17,18 @@ Grader = Callable[[list[tuple[str, str]]], list[float]]
 _FRACTION = re.compile(r"(-?)\\d?frac\{?(\d+)\}?\{?(\d+)\}?")
 
 
-def qwen(answer: str) -> str:
+def as_qwen_call(answer: str) -> str:
+    """Return a completion that submits `answer` with a tool call in Qwen's format."""
     return f"<tool_call>\n{json.dumps({'name': 'math_submit', 'arguments': {'answer': answer}})}\n</tool_call>"
 
 
-def tagged(answer: str) -> str:
+def in_answer_tags(answer: str) -> str:
+    """Return a completion that gives `answer` in <answer> tags."""
     return f"<answer>{answer}</answer>"
 
 
-def value(answer: str) -> Fraction | str:
-    """Found without the grader: a plain number's value, or else the text less its spacing and units."""
+def reference_value(answer: str) -> Fraction | str:
+    """Return an answer's value without using the grader: a Fraction, or else its text less spacing and units."""
     plain = re.sub(r"\\left|\\right|\\!|\\\$|\^\{?\\circ\}?|\s", "", answer).replace("dfrac", "frac")
     if re.fullmatch(r"-?(\d{1,3}(,\d{3})+|\d*\.?\d+)", plain):
         return Fraction(plain.replace(",", ""))
@@ -35,8 +37,9 @@ def value(answer: str) -> Fraction | str:
 
 
 def respellings(answer: str, latex: bool) -> Iterator[str]:
+    """Yield other ways to write the same answer, each of which a grader should accept."""
     yield from (f"${answer}$", f"\\boxed{{{answer}}}")
-    if isinstance(number := value(answer), Fraction) and number.denominator == 1:
+    if isinstance(number := reference_value(answer), Fraction) and number.denominator == 1:
         yield from (f"{number}.0", f"{int(number):,}", f"{int(number):,}".replace(",", "{,}"))
     if isinstance(number, Fraction) and latex:
         yield from (f"\\frac{{{3 * number.numerator}}}{{{3 * number.denominator}}}", str(number))
@@ -48,11 +51,17 @@ def respellings(answer: str, latex: bool) -> Iterator[str]:
 
 
 def rates(golds: Sequence[str], grade: Grader, latex: bool = True) -> dict[str, object]:
-    """For each kind of answer: how many were graded as they should be, and of how many."""
-    answers, wrap = [gold_of({"answer": gold}) for gold in golds], qwen if latex else tagged
+    """Grade each gold against itself, its respellings and another row's answer.
+
+    Returns [graded correctly, total] for each of "gold", "respelt" and "other", and the wrong cases as "misses".
+    """
+    answers = [gold_of({"answer": gold}) for gold in golds]
+    wrap = as_qwen_call if latex else in_answer_tags
     cases = []
-    for place, (gold, answer) in enumerate(zip(golds, answers, strict=True)):
-        other = next(each for each in answers[place + 1 :] + answers if value(each) != value(answer))
+    for index, (gold, answer) in enumerate(zip(golds, answers, strict=True)):
+        other = next(
+            each for each in answers[index + 1 :] + answers if reference_value(each) != reference_value(answer)
+        )
         cases += [("gold", gold, answer, 1), ("other", gold, other, 0)]
         cases += [("respelt", gold, each, 1) for each in dict.fromkeys(respellings(answer, latex)) if each != answer]
     rewards = grade([(gold, wrap(answer)) for _, gold, answer, _ in cases])
@@ -65,6 +74,7 @@ def rates(golds: Sequence[str], grade: Grader, latex: bool = True) -> dict[str, 
 
 
 def main() -> None:
+    """Measure `russet grade` on the files' golds, and print the rates."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, help="JSON Lines with an `answer` column")
     parser.add_argument("--env", choices=["math", "gsm8k"], default="math")

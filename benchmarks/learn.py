@@ -15,29 +15,37 @@ from russet.environments.protocol import Prompt
 from russet.recipe.schema import build_recipe, read_recipe
 from russet.run.client import FolderClient
 
-TARGET, AT_ONCE, MOST_STEPS = 0.9, 40, 60
-TASK, STEPS = Quickstart(), {"russet": [], "peer": []}
+TARGET = 0.9
+EVAL_BATCH = 40
+MAX_STEPS = 60
+TASK = Quickstart()
+STEPS = {"russet": [], "peer": []}
+"""The steps that each side needed, in each round."""
 PEER_SETTINGS = {"train.groups_per_step": 4, "train.learning_rate": 1e-4}
 """Of 2 to 4 groups and rates from 4e-5 to 1e-4, those at which TRL's algorithm needs the fewest groups."""
 
 
 def reaches_target(rewards: Callable[[list[Prompt]], list[float]]) -> bool:
-    held_out, missed = list(TASK.generate(True, 0)), 0.0
-    for start in range(0, len(held_out), AT_ONCE):
-        missed += sum(1 - reward for reward in rewards(held_out[start : start + AT_ONCE]))
+    """Return whether a model's mean held-out reward is at least TARGET. Stops scoring once it cannot be."""
+    held_out = list(TASK.generate(True, 0))
+    missed = 0.0
+    for start in range(0, len(held_out), EVAL_BATCH):
+        missed += sum(1 - reward for reward in rewards(held_out[start : start + EVAL_BATCH]))
         if len(held_out) - missed < TARGET * len(held_out):
             return False
     return True
 
 
-def by_russet(model: Path, seed: int) -> float:
+def russet_seconds(model: Path, seed: int) -> float:
+    """Train with russet, then score each version in turn. Returns the seconds to the first that reaches the target."""
     with real_run(model, "quickstart") as run:
-        settings = {"model__name": model, "seed": seed, "train__steps": MOST_STEPS, "weights__keep_anchors": 99}
+        settings = {"model__name": model, "seed": seed, "train__steps": MAX_STEPS, "weights__keep_anchors": 99}
         steps = timed_steps(run, TASK.generate(False, seed), **settings)
         versions = FolderClient(run.dir).versions()
         for step in steps:
             with tempfile.TemporaryDirectory() as scratch:
-                tensors = versions.fetch(step["version"], Path(scratch), description := Path(scratch, "description"))
+                description = Path(scratch, "description")
+                tensors = versions.fetch(step["version"], Path(scratch), description)
                 loaded = Standalone(Model(description, tensors.items(), versions.form), TASK, 6, tags=False)
 
             def rewards(rows: list[Prompt], loaded: Standalone = loaded) -> list[float]:
@@ -50,10 +58,12 @@ def by_russet(model: Path, seed: int) -> float:
     raise SystemExit("russet did not reach the target.")
 
 
-def by_trl(model: Path, seed: int) -> float:
-    settings = {"model.name": str(model), "seed": seed, "train.steps": MOST_STEPS}
+def trl_seconds(model: Path, seed: int) -> float:
+    """Train with TRL, scoring after each step. Returns the seconds spent in steps until it reaches the target."""
+    settings = {"model.name": str(model), "seed": seed, "train.steps": MAX_STEPS}
     recipe = build_recipe(read_recipe("quickstart") | settings | PEER_SETTINGS)
-    rows, reached = [{"prompt": TASK.chat(row), "answer": row["answer"]} for row in TASK.generate(False, seed)], []
+    rows = [{"prompt": TASK.chat(row), "answer": row["answer"]} for row in TASK.generate(False, seed)]
+    reached = []
 
     def reward(prompts, completions, answer, **_):
         triples = zip(prompts, completions, answer, strict=True)
@@ -77,14 +87,15 @@ def by_trl(model: Path, seed: int) -> float:
 
     seconds = peer_trl.train(recipe, rows, reward, done)
     if not reached[-1]:
-        raise SystemExit(f"TRL did not reach the target in {MOST_STEPS} steps.")
+        raise SystemExit(f"TRL did not reach the target in {MAX_STEPS} steps.")
     STEPS["peer"].append(len(reached))
     return seconds
 
 
 if __name__ == "__main__":
-    options, os.environ["RUSSET_ENGINE"] = parser_for(__doc__).parse_args(), "torch"
+    options = parser_for(__doc__).parse_args()
+    os.environ["RUSSET_ENGINE"] = "torch"
     pairs = alternate(
-        options.rounds, lambda seed: by_russet(options.model, seed), lambda seed: by_trl(options.model, seed)
+        options.rounds, lambda seed: russet_seconds(options.model, seed), lambda seed: trl_seconds(options.model, seed)
     )
     report("learn", "seconds", pairs, options.json, less=True, steps=STEPS)

@@ -10,8 +10,9 @@ __all__ = ["Worker"]
 
 
 def step(self, prompt, episodes):
+    """Grade a group's samples 0 and 1 in turn, whatever they say."""
     time.sleep(0.016)  # So that a fault finds work in flight.
-    return [Grade(place % 2, "mixed") for place in range(len(episodes))]
+    return [Grade(index % 2, "mixed") for index in range(len(episodes))]
 
 
 Quickstart.step = step

@@ -30,6 +30,7 @@ SCRAPES = 30
 
 
 def made_up_run(workers: int, steps: int) -> tuple[Summary, Rows, Rows]:
+    """Return the summary, metrics rows and sample rows of a random run with this many workers and steps."""
     rng = random.Random(0)
     measured = [name for name, field in StepMetrics.model_fields.items() if field.annotation is float]
     metrics = [
@@ -73,7 +74,9 @@ def made_up_run(workers: int, steps: int) -> tuple[Summary, Rows, Rows]:
 
 
 def scrape_milliseconds(redis_url: str, workers: int) -> list[float]:
-    client, timings = connect(redis_url), []
+    """Put a summary with this many workers in Redis, and return the time of each of SCRAPES scrapes of it."""
+    client = connect(redis_url)
+    timings = []
     channel = TrainerChannel(client, "large", 1)
     channel.claim()
     channel.send(Outgoing(summary=made_up_run(workers, 100)[0]))
@@ -91,9 +94,11 @@ def scrape_milliseconds(redis_url: str, workers: int) -> list[float]:
 
 
 def main() -> None:
+    """Print the time of a scrape and the size of a report, each at two scales."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="end with one line of JSON")
-    as_json, url = parser.parse_args().json, choose_url(None)
+    as_json = parser.parse_args().json
+    url = choose_url(None)
     with tempfile.TemporaryDirectory() as folder, closing(RedisServer(url, Path(folder, "log"))):
         few, many = (scrape_milliseconds(url, workers) for workers in (50, 500))
     short, long = (len(render_report(*made_up_run(500, steps)).encode()) for steps in (1000, 10_000))

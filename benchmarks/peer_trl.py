@@ -16,10 +16,13 @@ from russet.recipe.schema import Recipe
 
 
 def train(recipe: Recipe, rows: list[dict], reward: Callable, done: Callable[[object, object], bool]) -> float:
-    """Returns the seconds spent in steps. `done` is given the model and the tokenizer after each, and is not timed."""
-    device, seconds = best_device(), []
+    """Train with TRL until `done(model, tokenizer)` is true after a step. Returns the seconds spent in steps alone."""
+    device = best_device()
+    seconds = []
 
     class Clock(transformers.TrainerCallback):
+        """Times each step, and then asks `done` whether to stop."""
+
         def on_step_begin(self, args, state, control, **_):
             seconds.append(-time.perf_counter())
 

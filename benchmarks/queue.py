@@ -25,22 +25,26 @@ if __name__ == "__main__":
         url, name = (run.worker_env()[key] for key in ("RQ_REDIS_URL", "RUSSET_RUN"))
         run.wait_for(lambda summary: summary.versions)
 
-        def by_russet(number: int) -> float:
+        def russet_rate(number: int) -> float:
+            """Enqueue the jobs, and return how many a second one simulated worker gets receipts for."""
             run.command("enqueue", run.prompts(options.jobs))
-            began, worker = time.perf_counter(), Simulated(url, name, f"worker-{number}", 0, line=512, flat=True)
-            until(lambda: worker.link.receipts["flat"] >= options.jobs)
+            began = time.perf_counter()
+            worker = Simulated(url, name, f"worker-{number}", 0, prefetch=512, flat=True)
+            until(lambda: worker.connection.receipts["flat"] >= options.jobs)
             seconds = time.perf_counter() - began
             worker.leave()
             return options.jobs / seconds
 
-        def by_rq(number: int) -> float:
+        def rq_rate(number: int) -> float:
+            """Enqueue the jobs in plain rq, and return how many a second one SimpleWorker completes."""
             queue = rq.Queue(f"plain-{number}", connection=connect(url))
             queue.enqueue_many([queue.prepare_data("time.time", result_ttl=0) for _ in range(options.jobs)])
-            began, worker = time.perf_counter(), rq.SimpleWorker([queue], connection=queue.connection)
+            began = time.perf_counter()
+            worker = rq.SimpleWorker([queue], connection=queue.connection)
             worker.work(burst=True, logging_level="ERROR")
             assert not queue.count
             assert not queue.failed_job_registry.count
             return options.jobs / (time.perf_counter() - began)
 
-        pairs = alternate(options.rounds, by_russet, by_rq)
+        pairs = alternate(options.rounds, russet_rate, rq_rate)
     report("queue", "jobs a second", pairs, options.json)

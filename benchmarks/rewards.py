@@ -1,5 +1,6 @@
-"""Rewards that keep every group mixed."""
+"""A reward function for benchmarks in which no group may be flat."""
 
 
 def alternating(completions, **_):
-    return [float(place % 2) for place in range(len(completions))]
+    """Reward the completions 0 and 1 in turn, whatever they say."""
+    return [float(index % 2) for index in range(len(completions))]

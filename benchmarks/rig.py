@@ -13,7 +13,7 @@ from tests.support.tiny import make_model
 
 @contextmanager
 def tiny_run() -> Iterator[Run]:
-    """A run of a tiny model, in a folder that is deleted afterwards."""
+    """Yield a `Run` of a tiny model, not yet started, in a temporary folder. An error prints its processes' logs."""
     with tempfile.TemporaryDirectory() as folder:
         run = Run(Path(folder), make_model(Path(folder, "model"), "llama"))
         try:
@@ -26,4 +26,5 @@ def tiny_run() -> Iterator[Run]:
 
 
 def show(figures: Mapping[str, object], as_json: bool) -> None:
+    """Print named figures, one a line or as one line of JSON."""
     print(json.dumps(figures) if as_json else "\n".join(f"{name:36} {value}" for name, value in figures.items()))

@@ -16,12 +16,15 @@ from benchmarks.rig import show, tiny_run
 from russet.environments.retrieval.index import Index
 from tests.support.runs import BIN
 
-VOCABULARY, PASSAGE_WORDS, QUERY_WORDS = 500_000, 100, 8
+VOCABULARY = 500_000
+PASSAGE_WORDS = 100
+QUERY_WORDS = 8
 
 
-def measured(*arguments: object) -> tuple[float, float]:
-    """A command's seconds, and its peak memory in MB. Mapped files, which the system can drop, are left out."""
-    began, peak = time.monotonic(), 0
+def time_command(*arguments: object) -> tuple[float, float]:
+    """Run a `russet` command, and return its seconds and peak memory in MB. An index's mapped files are left out."""
+    began = time.monotonic()
+    peak = 0
     with psutil.Popen([BIN / "russet", *map(str, arguments)], stdout=subprocess.DEVNULL) as process:
         while not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             memory = process.memory_info()
@@ -32,25 +35,30 @@ def measured(*arguments: object) -> tuple[float, float]:
 
 
 class Language:
-    """Made-up words that are as common as a real language's (Zipf's law), less its 30 stop words."""
+    """Makes random text whose word frequencies follow Zipf's law, as a real language's do after its 30 stop words."""
 
     def __init__(self) -> None:
-        self._rng, self._words = np.random.default_rng(0), np.array([f"w{n:x}" for n in range(VOCABULARY)], object)
+        self._rng = np.random.default_rng(0)
+        self._words = np.array([f"w{n:x}" for n in range(VOCABULARY)], object)
         self._cumulative = np.cumsum(1 / np.arange(31, VOCABULARY + 31))
 
     def text(self, words: int) -> str:
+        """Return a text of this many random words."""
         return " ".join(self._words[np.searchsorted(self._cumulative, self._rng.random(words) * self._cumulative[-1])])
 
 
-def enqueueing(count: int) -> dict[str, object]:
+def measure_enqueue(count: int) -> dict[str, object]:
+    """Enqueue `count` prompts in a live run, and return the command's time and memory, and the trainer's growth."""
     language = Language()
     with tiny_run() as run:
-        with (path := run.root / "many.jsonl").open("wb") as file:
+        path = run.root / "many.jsonl"
+        with path.open("wb") as file:
             file.writelines(orjson.dumps({"question": language.text(45), "answer": n}) + b"\n" for n in range(count))
         run.train("--workers", 0, data__epochs=0, env__name="gsm8k")
         run.wait_for(lambda summary: summary.versions)
         trainer = psutil.Process(run.trainer.pid)
-        before, (seconds, peak) = trainer.memory_info().rss, measured("enqueue", path, "--dir", run.dir)
+        before = trainer.memory_info().rss
+        (seconds, peak) = time_command("enqueue", path, "--dir", run.dir)
         return {
             "enqueued": run.summary().prompts.enqueued,
             "prompt_file_mb": round(path.stat().st_size / 1e6),
@@ -60,14 +68,17 @@ def enqueueing(count: int) -> dict[str, object]:
         }
 
 
-def indexing(count: int) -> list[float]:
+def measure_index(count: int) -> list[float]:
+    """Index `count` passages. Returns its seconds, peak MB and MB on disk, then a query's median and p99 in ms."""
     language = Language()
     with tempfile.TemporaryDirectory() as scratch:
-        corpus, folder = Path(scratch, "corpus.jsonl"), Path(scratch, "index")
+        corpus = Path(scratch, "corpus.jsonl")
+        folder = Path(scratch, "index")
         with corpus.open("wb") as file:
             file.writelines(orjson.dumps({"text": language.text(PASSAGE_WORDS)}) + b"\n" for _ in range(count))
-        seconds, peak = measured("index", corpus, "--out", folder)
-        index, times = Index(folder), []
+        seconds, peak = time_command("index", corpus, "--out", folder)
+        index = Index(folder)
+        times = []
         for query in [language.text(QUERY_WORDS) for _ in range(1000)]:
             began = time.perf_counter()
             assert len(index.search(query, 5)) == 5
@@ -77,13 +88,15 @@ def indexing(count: int) -> list[float]:
 
 
 def main() -> None:
+    """Print the figures for enqueueing, and for indexing at two sizes."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=1_000_000)
     parser.add_argument("--json", action="store_true", help="end with one line of JSON")
     options = parser.parse_args()
-    figures, sizes = enqueueing(options.count), [options.count // 10, options.count]
+    figures = measure_enqueue(options.count)
+    sizes = [options.count // 10, options.count]
     names = ("index_seconds", "index_peak_mb", "index_disk_mb", "query_median_ms", "query_p99_ms")
-    figures |= {"passages": sizes} | dict(zip(names, zip(*map(indexing, sizes), strict=True), strict=True))
+    figures |= {"passages": sizes} | dict(zip(names, zip(*map(measure_index, sizes), strict=True), strict=True))
     small, large = figures["index_seconds"]
     show(figures | {"ratio": round(large / small / 10, 2)}, options.json)
 

@@ -31,15 +31,15 @@ def made_up_group(flat: bool) -> tuple[list, bytes]:
 
 
 class Simulated:
-    """A worker on a thread of its own that takes `seconds` for each group, and prefetches `line` more."""
+    """A worker on a thread of its own that takes `seconds` for each group, and prefetches `prefetch` more."""
 
-    def __init__(self, url: str, run: str, name: str, seconds: float, line: int = 1, flat: bool = False) -> None:
+    def __init__(self, url: str, run: str, name: str, seconds: float, prefetch: int = 1, flat: bool = False) -> None:
         identity = Identity(name, name, "", Path())
-        self.link = RunConnection(WorkerChannel(connect(url), run, identity.id), identity, 600)
+        self.connection = RunConnection(WorkerChannel(connect(url), run, identity.id), identity, 600)
         self.seconds = seconds
         self.spans: list[tuple[float, float]] = []
         """When each group that it returned began and ended. Withdrawn work does not count."""
-        self._slots = (1 + line) * GROUP_SIZE
+        self._slots = (1 + prefetch) * GROUP_SIZE
         self._headers, self._arrays = made_up_group(flat)
         self._digest = ""
         self._leaving = threading.Event()
@@ -53,13 +53,13 @@ class Simulated:
     def leave(self, wait: bool = True) -> None:
         """Hand back its leases and stop. With `wait`, returns only once it has."""
         self._leaving.set()
-        self.link.wake()
+        self.connection.wake()
         if wait:
             self._thread.join()
 
     def _work(self) -> None:
         """Take one task at a time, and answer it when its time is up, until told to leave."""
-        connection = self.link
+        connection = self.connection
         waiting: deque[Task] = deque()
         task = None
         version = 0
@@ -99,4 +99,4 @@ class Simulated:
             first_version=first_version,
             last_version=last_version,
         )
-        self.link.send([(record, self._arrays)])
+        self.connection.send([(record, self._arrays)])

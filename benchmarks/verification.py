@@ -12,6 +12,7 @@ from tests.support.runs import BIN, Run
 
 
 def main() -> None:
+    """Train with an invited worker on each engine, and print how many of their groups were audited and failed."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--torch", type=int, default=1000, help="groups from a torch worker")
     parser.add_argument("--mlx", type=int, default=100, help="groups from an MLX worker")

@@ -21,11 +21,15 @@ _loop = asyncio.new_event_loop()
 _servers = []
 
 
-def delayed(url: str, round_trip: float) -> str:
-    """The URL of a relay to that server. A new connection costs a round trip too."""
+def delayed_url(url: str, round_trip: float) -> str:
+    """Start a relay that adds `round_trip` seconds of latency to a loopback server, and return its URL.
+
+    A new connection costs a round trip too.
+    """
     port = urlsplit(url).port
 
     async def carry(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+        """Copy bytes from `source` to `sink`, each half a round trip late."""
         with suppress(OSError):
             while data := await source.read(1 << 20):
                 _loop.call_later(round_trip / 2, lambda data=data: sink.is_closing() or sink.write(data))
@@ -40,10 +44,11 @@ def delayed(url: str, round_trip: float) -> str:
     return url.replace(f":{port}", f":{_servers[-1].sockets[0].getsockname()[1]}")
 
 
-def speed(redis: str, s3: dict[str, str], round_trip: float, steps: int) -> float:
+def groups_per_second(redis: str, s3: dict[str, str], round_trip: float, steps: int) -> float:
+    """Train for `steps` steps after a warm-up, with this latency to Redis and S3, and return the rate of groups."""
     with tiny_run() as run:
-        run.env |= s3 | {"AWS_ENDPOINT_URL": delayed(s3["AWS_ENDPOINT_URL"], round_trip), "OMP_NUM_THREADS": "1"}
-        where = ("--redis", delayed(redis, round_trip), "--store", f"s3://{BUCKET}")
+        run.env |= s3 | {"AWS_ENDPOINT_URL": delayed_url(s3["AWS_ENDPOINT_URL"], round_trip), "OMP_NUM_THREADS": "1"}
+        where = ("--redis", delayed_url(redis, round_trip), "--store", f"s3://{BUCKET}")
         run.train(*where, data__path=run.prompts(5000), rollout__max_new_tokens=1, train__groups_per_step=8)
         run.worker("paced", "mlx", RQ_WORKER_CLASS="benchmarks.paced.Worker", PYTHONPATH=str(ROOT), RUSSET_GROUPS="1")
         times = []
@@ -55,13 +60,16 @@ def speed(redis: str, s3: dict[str, str], round_trip: float, steps: int) -> floa
 
 if __name__ == "__main__":
     parser = parser_for(__doc__, model=False)
-    parser.add_argument("--steps", type=int, default=10, help="of 8 groups")
-    options, url = parser.parse_args(), choose_url(None)
+    parser.add_argument("--steps", type=int, default=10, help="steps to time, of 8 groups each")
+    options = parser.parse_args()
+    url = choose_url(None)
     threading.Thread(target=_loop.run_forever, daemon=True).start()
     with (
         tempfile.TemporaryDirectory() as folder,
         closing(RedisServer(url, Path(folder, "log"))),
         seaweed(Path(folder)) as s3,
     ):
-        pairs = alternate(options.rounds, *(lambda _, far=far: speed(url, s3, far, options.steps) for far in (0.06, 0)))
+        pairs = alternate(
+            options.rounds, *(lambda _, far=far: groups_per_second(url, s3, far, options.steps) for far in (0.06, 0))
+        )
     report("wan", "groups a second", pairs, options.json)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.grading import qwen, rates
+from benchmarks.grading import as_qwen_call, rates
 from russet.environments.builtin.maths import Maths
 from russet.environments.config import EnvSection
 from russet.environments.protocol import BadPrompt, Grade, checked_grade
@@ -35,30 +35,30 @@ def lfm2(call):
 @pytest.mark.parametrize(
     ("completion", "grade"),
     [
-        (qwen("0.5"), (1, "right")),
+        (as_qwen_call("0.5"), (1, "right")),
         (raw('{"answer": 0.5}'), (1, "right")),
         (raw(json.dumps('{"answer": "1/2"}')), (1, "right")),
-        (qwen("1/2").removesuffix("</tool_call>"), (1, "right")),
+        (as_qwen_call("1/2").removesuffix("</tool_call>"), (1, "right")),
         ("<tool_call><function=math_submit><parameter=answer>\n1/2\n</parameter></function></tool_call>", (1, "right")),
         (lfm2('math_submit(answer="$\\\\frac12$")'), (1, "right")),
         (lfm2("math_submit('0.5')"), (1, "right")),
         (lfm2('{"name": "math_submit", "arguments": {"answer": "0.5"}}'), (1, "right")),
         ("<math_submit>1/2</math_submit>", (1, "right")),
         ("<answer>1</answer> no, <answer>\\boxed{\\dfrac{1}{2}}</answer>", (1, "right")),
-        (qwen("1/2") + qwen("2"), (0, "wrong")),
-        (qwen("2 or 1/2"), (0, "wrong")),
-        (qwen(" "), (-0.5, "blank")),
+        (as_qwen_call("1/2") + as_qwen_call("2"), (0, "wrong")),
+        (as_qwen_call("2 or 1/2"), (0, "wrong")),
+        (as_qwen_call(" "), (-0.5, "blank")),
         (raw('["1/2"]'), (-0.5, "blank")),
         (raw('{"answer": ["1/2"]}'), (-0.5, "blank")),
-        (qwen("1/2").replace("math_submit", "submit"), (-0.5, "wrong_tool")),
+        (as_qwen_call("1/2").replace("math_submit", "submit"), (-0.5, "wrong_tool")),
         (lfm2("math_submit(0,5)"), (-1, "malformed")),
         (lfm2("math_submit(answer=0.50)"), (1, "right")),
-        (qwen("1/2")[:-20], (-1, "malformed")),
+        (as_qwen_call("1/2")[:-20], (-1, "malformed")),
         (lfm2("math_submit(answer=__import__('os').getpid())"), (-1, "malformed")),
         ("<tool_call>" + "[" * 5000 + "{", (-1, "malformed")),
         ("It is \\boxed{1/2}.", (-1, "no_call")),
-        (f"<think>I might say {qwen('1/2')}</think> No idea.", (-1, "no_call")),
-        (f"<think>I might say {qwen('1/2')}", (-1, "no_call")),
+        (f"<think>I might say {as_qwen_call('1/2')}</think> No idea.", (-1, "no_call")),
+        (f"<think>I might say {as_qwen_call('1/2')}", (-1, "no_call")),
     ],
 )
 def test_each_kind_of_call_gets_its_reward(maths, completion, grade):
@@ -73,7 +73,7 @@ def test_each_kind_of_call_gets_its_reward(maths, completion, grade):
     ],
 )
 def test_latex_arrives_whole_whether_or_not_its_backslashes_were_escaped(latex):
-    for completion in (qwen(latex), raw(f'{{"answer":"{latex}"}}'), lfm2(f'math_submit(answer="{latex}")')):
+    for completion in (as_qwen_call(latex), raw(f'{{"answer":"{latex}"}}'), lfm2(f'math_submit(answer="{latex}")')):
         assert last_call(completion, {}).argument_text("answer") == latex
 
 
@@ -87,7 +87,7 @@ def test_no_call_breaks_the_parser(pieces):
     [("9,500", 1), ("$9{,}500", 1), ("9500.0", 1), ("**9500**", 1), ("95*00", 0), ("500", 0), (",", 0)],
 )
 def test_spellings_of_a_number(maths, answer, reward):
-    assert graded(maths, "9500", qwen(answer)).reward == reward
+    assert graded(maths, "9500", as_qwen_call(answer)).reward == reward
 
 
 @pytest.mark.parametrize(
@@ -102,18 +102,20 @@ def test_spellings_of_a_number(maths, answer, reward):
     ],
 )
 def test_an_answer_of_another_kind_is_wrong(maths, gold, answer, reward):
-    assert graded(maths, gold, qwen(answer)).reward == reward
+    assert graded(maths, gold, as_qwen_call(answer)).reward == reward
 
 
 def test_a_tower_of_powers_is_wrong_within_the_limit_off_the_main_thread_and_the_next_answer_is_graded():
     with closing(Maths(EnvSection(name="math", timeout=2))) as maths, ThreadPoolExecutor(1) as pool:
-        grades = list(pool.map(lambda each: graded(maths, "3", qwen(each)), ["7^{7^{7^{7^{7}}}}", "\\frac{6}{2}"]))
+        grades = list(
+            pool.map(lambda each: graded(maths, "3", as_qwen_call(each)), ["7^{7^{7^{7^{7}}}}", "\\frac{6}{2}"])
+        )
     assert grades == [Grade(0, "timeout"), Grade(1, "right")]
 
 
 def test_the_rewards_are_settings():
     config = EnvSection(name="math", reward_right=2, reward_blank=-3, reward_wrong_tool=-4, reward_no_call=-5)
-    replies = [qwen("1"), qwen(""), lfm2("other()"), ""]
+    replies = [as_qwen_call("1"), as_qwen_call(""), lfm2("other()"), ""]
     assert [graded(Maths(config), "1", reply).reward for reply in replies] == [2, -3, -4, -5]
 
 

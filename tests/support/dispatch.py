@@ -18,15 +18,24 @@ class ScriptedWorker:
 
     def __init__(self, run, name, groups, features):
         self.features = list(features)
-        self.run, self.name, self.slots = run, name, groups * SPEC.group_size
-        self.boot, self.pulse, self.last_job, self.version = 0, 0, 0, run.window.head
-        self.tasks, self.began, self.told = {}, {}, []
+        self.run = run
+        self.name = name
+        self.slots = groups * SPEC.group_size
+        self.boot = 0
+        self.pulse = 0
+        self.last_job = 0
+        self.version = run.window.head
+        self.tasks = {}
+        self.began = {}
+        self.told = []
 
     @property
     def prompts(self):
+        """The ids of the prompts that it holds."""
         return [task.prompt["id"] for task in self.tasks.values()]
 
     def beat(self, stalled=False, **fields):
+        """Send a heartbeat, with `fields` changed. `stalled` leaves its pulse as it was, as a hung worker's is."""
         self.pulse += not stalled
         state = {
             "spec": self.run.dispatcher.spec_digest,
@@ -40,10 +49,12 @@ class ScriptedWorker:
         self.run.dispatcher.on_heartbeat(beat, self.run.now)
 
     def receive(self, job):
+        """Take a job's tasks and withdrawals. Their reasons, and any refusal, go in `told`."""
         self.last_job = job.number
         self.told += [job.refusal] if job.refusal else []
         for task in job.tasks:
-            self.tasks[task.lease], self.began[task.lease] = task, self.version
+            self.tasks[task.lease] = task
+            self.began[task.lease] = self.version
         for lease, reason in job.withdrawn.items():
             self.tasks.pop(lease, None)
             self.told.append(reason)
@@ -57,10 +68,14 @@ class ScriptedWorker:
         return made
 
     def send(self, made):
+        """Hand the dispatcher a (record, arrays) pair."""
         self.run.dispatcher.on_record(self.name, made[0].encode(), made[1], self.run.now)
 
     def restart(self):
-        self.boot, self.tasks, self.last_job = self.boot + 1, {}, 0
+        """Lose every task, and send a heartbeat as a new process."""
+        self.boot = self.boot + 1
+        self.tasks = {}
+        self.last_job = 0
         self.beat()
 
 
@@ -70,8 +85,12 @@ class VirtualRun:
     def __init__(
         self, prompts=100, per_step=2, staleness=1, snapshot=None, step=0, version=0, term=1, spec=SPEC, **queue
     ):
-        self.now, self.term, self.workers, self.history = 0.0, term, {}, []
-        self.ledger, self.fleet = Ledger(snapshot or LedgerSnapshot(), prompts), Fleet(Summary(run="test"))
+        self.now = 0.0
+        self.term = term
+        self.workers = {}
+        self.history = []
+        self.ledger = Ledger(snapshot or LedgerSnapshot(), prompts)
+        self.fleet = Fleet(Summary(run="test"))
         self.window = AdmissionWindow(per_step, staleness, 10**6, step)
         self.window.move_head(version)
         rules = DispatchRules(term, 0, QueueSection(**queue), TextIntake(spec, tokenise=None))
@@ -79,11 +98,13 @@ class VirtualRun:
         self.planner = Planner(self.dispatcher)
 
     def worker(self, name="a", groups=100, features=()):
+        """Add a worker that has room for `groups` groups, send its first heartbeat, and return it."""
         worker = self.workers[name] = ScriptedWorker(self, name, groups, features)
         worker.beat()
         return worker
 
     def turn(self, seconds=0.0, trainer_waiting=False, delivered=True):
+        """Move the clock on, read prompts, plan, and give workers their jobs. If not `delivered`, they are lost."""
         self.now += seconds
         for number in self.ledger.next_to_read(20):
             self.ledger.add_read(number, {"id": number}, PAYLOAD)
@@ -105,7 +126,9 @@ class VirtualRun:
 
     @property
     def verdicts(self):
+        """The verdict of every receipt so far, in order."""
         return [receipt.verdict for _, receipt in self.fleet.unsent_receipts]
 
     def attempts(self):
+        """Return the total of failed attempts that are counted against unsettled prompts."""
         return sum(attempts for attempts, _ in self.ledger.snapshot().unsettled.values())

@@ -20,6 +20,7 @@ _grade = Quickstart.grade
 
 
 def grade(self, prompt, completion):
+    """Fail in the way that the row's `fault` names, or else grade as usual."""
     match prompt.get("fault"):
         case "abort":
             os.kill(os.getpid(), signal.SIGKILL)

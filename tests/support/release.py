@@ -25,11 +25,13 @@ def interface():
     """Return a sorted line for each public name: Python exports, commands, flags, recipe keys, metrics, JSON fields."""
 
     def commands(path, command):
+        """Yield each flag of a command, and each subcommand with its own flags."""
         yield from (f"{path} {flag}" for each in command.params for flag in each.opts if flag.startswith("-"))
         for name, inner in getattr(command, "commands", {}).items():
             yield from [f"{path} {name}", *commands(f"{path} {name}", inner)]
 
     def fields(model):
+        """List the JSON fields of a pydantic model and of the models within it."""
         schema = model.model_json_schema()
         parts = {model.__name__: schema} | schema.get("$defs", {})
         return [f"json {name}.{key}" for name, part in parts.items() for key in part.get("properties", ())]

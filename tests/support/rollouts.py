@@ -23,6 +23,7 @@ class DrivenRollouts(Rollouts, AbstractContextManager):
         self.close()
 
     def advance_until(self, condition, version=0):
+        """Step the rollouts at `version` until `condition()` is true. Fail after GIVE_UP_AFTER seconds."""
         deadline = time.monotonic() + GIVE_UP_AFTER
         while not condition():
             assert time.monotonic() < deadline, "the rollouts are stuck"

@@ -41,21 +41,25 @@ GROUP_SIZE = 16
 
 
 def row(number):
-    """Every fifth row allows no noise, so its samples are all alike and its group is flat."""
+    """Return a prompt. Every fifth allows no noise, so its samples are all alike and its group is flat."""
     return {"prompt": f"aim {number}", "noise": 0.5 if number % 5 else 0.0}
 
 
 class ToySpec(Spec):
+    """The toy's spec, which adds the point to aim at."""
+
     target: list[float]
 
 
 class ToyRecord(Record):
+    """The toy's record. Its arrays hold each throw's offset from the aim."""
+
     rewards: list[float]
 
 
 @dataclass(frozen=True)
 class Throws:
-    """The toy's `Experience`."""
+    """The toy's `Experience`: each throw's offset from the aim, and its reward."""
 
     offsets: np.ndarray
     rewards: list[float]
@@ -67,7 +71,7 @@ class Throws:
 
 
 class ToyActor(actor.Actor):
-    """Also the `Weights` that the worker's loop writes each version into."""
+    """Throws at the target with Gaussian noise. It is also the `Weights` that the worker's loop writes into."""
 
     engine = "numpy"
     capacity = 4 * GROUP_SIZE
@@ -103,6 +107,7 @@ class ToyActor(actor.Actor):
         return [self._throw(task, version) for task in tasks]
 
     def _throw(self, task, version):
+        """Return one task's record and arrays. A throw's reward is minus its squared distance from the target."""
         noise = 0.0 if task.evaluation else task.noise
         offsets = np.random.default_rng(task.seed).normal(0, noise, (task.samples, 3))
         rewards = -np.square(bf16_to_float32(self._aim) + offsets - self._spec.target).sum(1)
@@ -150,7 +155,7 @@ class ToyLearner:
 
 
 class ToyWorkload:
-    """Also its own `Intake`."""
+    """The toy's `Workload`, which is also its own `Intake`."""
 
     group_size = GROUP_SIZE
     record_type = ToyRecord
