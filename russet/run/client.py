@@ -68,7 +68,9 @@ class FolderClient:
 
     def settings(self) -> dict[str, Any]:
         """Return the run's whole recipe, by dotted key."""
-        return dict(self.folder.existing_run().settings)
+        from russet.recipe.schema import recorded_settings
+
+        return recorded_settings(self.folder.existing_run().settings)
 
     def redis_url(self) -> str:
         """Return the URL of the run's Redis, with its password."""

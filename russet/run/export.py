@@ -8,7 +8,7 @@ from pathlib import Path
 from russet.errors import UserError, brief
 from russet.files.atomic import atomic_folder, atomic_write
 from russet.queues.messages import Head
-from russet.recipe.schema import build_recipe
+from russet.recipe.schema import build_recipe, recorded_settings
 from russet.run.folder import RunFolder
 from russet.weights import chain
 from russet.weights.anchors import open_anchor
@@ -54,7 +54,7 @@ class Versions:
         """List the versions in the store of the run in `folder`. This needs the store's credentials."""
         run_file = folder.existing_run()
         store = open_store(folder.store_location(run_file), run_file.run)
-        recipe = build_recipe(run_file.settings)
+        recipe = build_recipe(recorded_settings(run_file.settings))
         return cls(
             objects=chain.from_listing(store.sizes(chain.PREFIX)),
             base=chain.base_from_listing(store.sizes(chain.BASE_PREFIX)),

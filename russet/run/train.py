@@ -16,7 +16,7 @@ from russet.errors import UserError, brief
 from russet.monitoring.config import NotifySection
 from russet.monitoring.notify import Notifier
 from russet.queues.summary import Summary
-from russet.recipe.schema import build_recipe, read_recipe
+from russet.recipe.schema import build_recipe, read_recipe, recorded_settings
 from russet.recipe.trl import OUTPUT_DIR
 from russet.run.folder import RunFolder
 from russet.run.preflight import Request, preflight, resolve_recipe, restore_if_behind
@@ -133,7 +133,7 @@ def _result_if_finished(request: Request, folder: RunFolder) -> TrainResult | No
     if not (run_file and summary and summary.state == "finished" and folder.model.exists()):
         return None
     recipe, _ = resolve_recipe(request, run_file)
-    if recipe.settings() != run_file.settings:
+    if recipe.settings() != recorded_settings(run_file.settings):
         return None
     return TrainResult(summary, folder, exported=True, already_finished=True)
 

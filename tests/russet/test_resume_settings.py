@@ -2,12 +2,15 @@
 
 import orjson
 import pytest
+from rich.console import Console
 
 from russet.errors import UserError
+from russet.queues.summary import Summary
 from russet.recipe.schema import KEYS, VALUES_IN_0_1_0, build_recipe, read_overrides, read_recipe
-from russet.run.folder import RunFile, new_run_id
+from russet.run.client import FolderClient
+from russet.run.folder import RunFile, RunFolder, new_run_id
 from russet.run.preflight import Request, resolve_recipe
-from russet.run.train import request_for_recipe
+from russet.run.train import request_for_recipe, train
 from tests.support.runs import ROOT
 
 MINIMAL = {"model.name": "a/b", "env.name": "gsm8k"}
@@ -73,6 +76,25 @@ def test_a_key_that_the_record_lacks_behaves_as_in_the_first_release(monkeypatch
     assert resumed(record(MINIMAL)).train.max_staleness == KEYS["train.max_staleness"].default
     with pytest.raises(UserError, match=r"weights\.plane=int8g64, and cannot resume with bf16"):
         resumed(earlier, assignments=["weights.plane=bf16"])
+
+
+def test_export_and_eval_read_a_key_that_the_record_lacks_as_the_first_release_would(tmp_path, monkeypatch):
+    monkeypatch.setitem(VALUES_IN_0_1_0, "weights.plane", "int8g64")
+    folder = RunFolder(tmp_path)
+    folder.description.mkdir()
+    folder.save_run_file(record(MINIMAL, without=("weights.plane",)))
+    assert FolderClient(tmp_path).settings()["weights.plane"] == "int8g64"
+    assert FolderClient(tmp_path).versions().form.plane == "int8g64"
+
+
+def test_a_finished_run_whose_record_lacks_a_newer_key_stays_finished(tmp_path, monkeypatch):
+    monkeypatch.setitem(VALUES_IN_0_1_0, "train.max_staleness", 7)
+    settings = {"model.name": str(tmp_path / "gone"), "env.name": "gsm8k"}
+    folder = RunFolder(tmp_path)
+    folder.model.mkdir()
+    folder.save_summary(Summary(run="done", state="finished"))
+    folder.save_run_file(record(settings, without=("train.max_staleness",)))
+    assert train(Request("mine", settings, {}), tmp_path, Console()).already_finished
 
 
 def test_every_key_added_since_the_first_release_declares_its_old_behaviour():
