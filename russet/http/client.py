@@ -1,10 +1,12 @@
 """Every HTTP request that russet makes itself: JSON calls, webhooks and downloads.
 
-All of them follow HTTP_PROXY, HTTPS_PROXY and NO_PROXY, and trust either the system's certificate store or one pinned
-certificate. requests is slow to import, so a module that every command loads imports this one only where it is used.
+All but those to loopback follow HTTP_PROXY, HTTPS_PROXY and NO_PROXY. They trust either the system's certificate store
+or one pinned certificate. requests is slow to import, so a module that every command loads imports this one only where
+it is used.
 """
 
 import functools
+import ipaddress
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -84,10 +86,20 @@ class _Session(requests.Session):
         try:
             # Not `self.request`, which would add cookies, ask for gzip, and replace the key with a login from ~/.netrc.
             request = requests.Request("GET" if body is None else "POST", url, headers, data=body).prepare()
-            with self.send(request, stream=True, timeout=timeout) as response:
+            proxies = {} if _is_loopback(url) else requests.utils.resolve_proxies(request, {})
+            with self.send(request, stream=True, timeout=timeout, proxies=proxies) as response:
                 yield response.raw
         except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
             raise RequestFailed(_describe(error)) from None
+
+
+def _is_loopback(url: str) -> bool:
+    """Return whether a URL names this machine. A proxy would take that address for its own."""
+    host = (urllib3.util.parse_url(url).host or "").strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _describe(error: BaseException) -> str:

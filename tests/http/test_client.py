@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import socket
 import ssl
 import subprocess
 import sys
@@ -117,25 +118,44 @@ def test_an_oversized_response_is_refused(monkeypatch, compressed):
             api.call("x")
 
 
-def test_every_kind_of_request_uses_the_proxy_unless_no_proxy_names_its_host(tmp_path, monkeypatch):
-    def send_one_of_each(url):
-        JsonClient(url, None, 30).call("call")
-        post_webhook(f"{url}/hook", b"{}")
-        download(f"{url}/object", tmp_path / "file")
+@pytest.fixture
+def remote_host(monkeypatch):
+    """Return a host name that does not look like this machine's. Every name then resolves to loopback."""
+    resolve = socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda _, *rest, **options: resolve("127.0.0.1", *rest, **options))
+    return "server.test"
 
+
+def send_one_of_each(url, folder):
+    JsonClient(url, None, 30).call("call")
+    post_webhook(f"{url}/hook", b"{}")
+    download(f"{url}/object", folder / "file")
+
+
+def test_every_kind_of_request_uses_the_proxy_unless_no_proxy_names_its_host(tmp_path, monkeypatch, remote_host):
     with scripted(OK) as (proxy, proxied), scripted(OK) as (url, direct):
+        url = url.replace("127.0.0.1", remote_host)
         monkeypatch.setenv("HTTP_PROXY", proxy)
-        send_one_of_each(url)
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        send_one_of_each(url)
+        send_one_of_each(url, tmp_path)
+        monkeypatch.setenv("NO_PROXY", remote_host)
+        send_one_of_each(url, tmp_path)
     assert [request["path"] for request in proxied] == [f"{url}/call", f"{url}/hook", f"{url}/object"]
     assert [request["path"] for request in direct] == ["/call", "/hook", "/object"]
 
 
-def test_a_proxy_that_is_down_is_named_without_its_password(monkeypatch):
+@pytest.mark.parametrize("host", ["127.0.0.1", "LocalHost"])
+def test_a_request_to_this_machine_never_uses_the_proxy(tmp_path, monkeypatch, host):
+    with scripted(OK) as (proxy, proxied), scripted(OK) as (url, direct):
+        monkeypatch.setenv("HTTP_PROXY", proxy)
+        send_one_of_each(url.replace("127.0.0.1", host), tmp_path)
+    assert proxied == []
+    assert [request["path"] for request in direct] == ["/call", "/hook", "/object"]
+
+
+def test_a_proxy_that_is_down_is_named_without_its_password(monkeypatch, remote_host):
     monkeypatch.setenv("HTTP_PROXY", f"http://ada:hunter2@127.0.0.1:{free_port()}")
     with pytest.raises(RequestFailed, match=r"Connection refused .*NO_PROXY") as raised:
-        JsonClient(f"http://127.0.0.1:{free_port()}", None, 30).call("x")
+        JsonClient(f"http://{remote_host}:{free_port()}", None, 30).call("x")
     assert "hunter2" not in str(raised.value)
 
 
