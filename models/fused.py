@@ -12,7 +12,7 @@ FUSABLE_ARCHITECTURES = ("llama", "qwen2", "qwen3")
 
 
 def can_fuse(model: Any) -> bool:
-    """Return whether `FusedDecoder` computes the same function as this transformers model."""
+    """Return whether `FusedDecoder` implements this model's architecture. The caller must rule out LoRA adapters."""
     return model.config.model_type in FUSABLE_ARCHITECTURES and model.config.hidden_act == "silu"
 
 

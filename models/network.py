@@ -207,7 +207,7 @@ class Network:
             yield from split_experts(name, tensor.detach())
 
     def plane(self, weight_format: WeightFormat | None = None) -> Iterator[tuple[str, Bits]]:
-        """Yield every weight encoded as a first version would publish it. With no format, that is in bfloat16."""
+        """Yield each tensor's published name and bits: bfloat16, or int8 on new scales if the format says so."""
         for name, tensor in (self.parameters | self.buffers).items():
             quantised = weight_format and is_quantised(weight_format, name, tensor.shape)
             grid = Int8Grid.fit(tensor.detach()) if quantised else None

@@ -31,7 +31,10 @@ class ModelSource:
     """A Hub commit, or `local` for a folder."""
 
     def fetch(self, weights: bool = True) -> Path:
-        """Return the model's folder, downloading it if necessary. Without `weights`, those are not downloaded."""
+        """Return the model's folder, downloading it if necessary. Raises UserError if that fails.
+
+        With `weights`, it must have safetensors files. Without, only the config and tokenizer are downloaded.
+        """
         if self.revision == "local":
             folder = _model_folder(Path(self.name).expanduser())
         else:

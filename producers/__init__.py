@@ -1,1 +1,1 @@
-"""Prompts in: readers, the backlog, and the dispatcher with its ledger."""
+"""The trainer's side of the queue: reading prompts, keeping the backlog, and deciding which worker gets which."""

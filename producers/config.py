@@ -1,3 +1,5 @@
+"""The recipe's `[data]`, `[queue]` and `[verify]` sections."""
+
 from typing import Literal
 
 from pydantic import Field
@@ -6,6 +8,8 @@ from russet.sections import Section
 
 
 class DataSection(Section):
+    """Where the run's prompts come from, and how their files are read."""
+
     path: str = ""
     """The prompts: a file, folder or Hub data set. If empty, the environment's own, or else those you enqueue."""
     eval_path: str = ""
@@ -25,6 +29,8 @@ class DataSection(Section):
 
 
 class QueueSection(Section):
+    """When a prompt is tried again, and when a worker is given up on."""
+
     max_attempts: int = Field(4, ge=1)
     """A prompt is set aside as failed after this many failed attempts."""
     backoff: float = Field(5.0, ge=0)
@@ -36,6 +42,8 @@ class QueueSection(Section):
 
 
 class VerifySection(Section):
+    """Which of the workers' groups the trainer audits."""
+
     always: bool = False
     """Whether to verify groups even when the run has no invites."""
     first: int = Field(20, ge=1)

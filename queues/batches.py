@@ -15,11 +15,13 @@ class Tally:
     samples: int = 0
     reward: float = 0.0
     steps: int = 0
+    """The actions that the policy took, as in `Experience.steps`: for text, sampled tokens."""
     truncated: int = 0
+    """The samples that were cut off at the length limit."""
     outcomes: Counter[str] = field(default_factory=Counter)
 
     def add(self, experience: Experience) -> None:
-        """Add one group's samples, rewards, lengths and outcomes to the totals."""
+        """Count one group in every total."""
         self.groups += 1
         self.samples += len(experience.rewards)
         self.reward += sum(experience.rewards)

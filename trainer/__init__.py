@@ -1,1 +1,1 @@
-"""Records to weights: intake checks, packing, the loss, the step and checkpoints."""
+"""The training loop, its checkpoints and its ranks, for any workload. Losses and the optimiser step are in `text`."""

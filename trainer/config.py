@@ -1,3 +1,5 @@
+"""The recipe's `[train]` and `[eval]` sections."""
+
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -5,9 +7,12 @@ from pydantic import Field, model_validator
 from russet.sections import Section
 
 CEILINGS = {"full": 1e-4, "LoRA": 1e-3}
+"""The default of `max_learning_rate`, for each kind of training."""
 
 
 class TrainSection(Section):
+    """How long the run trains, and its loss, optimiser, checkpoints and use of memory."""
+
     steps: int = Field(100, ge=1, le=10**9)
     """The run finishes after this many steps."""
     target_reward: float | None = None
@@ -60,7 +65,7 @@ class TrainSection(Section):
     """Whether to keep the float32 weights, their gradients and Adam's state in host memory instead of on the GPU."""
 
     @model_validator(mode="after")
-    def _below_the_ceiling(self) -> Self:
+    def _refuse_high_learning_rate(self) -> Self:
         kind = "LoRA" if self.lora_rank else "full"
         if self.learning_rate > (ceiling := self.max_learning_rate or CEILINGS[kind]):
             raise ValueError(
@@ -71,10 +76,13 @@ class TrainSection(Section):
 
     @property
     def alpha(self) -> float:
+        """`lora_alpha`, or its default of twice the rank."""
         return self.lora_alpha or 2.0 * self.lora_rank
 
 
 class EvalSection(Section):
+    """How often the held-out prompts are scored, and how many of them."""
+
     prompts: int = Field(200, ge=0)
     """The most held-out prompts to score. 0 turns evaluation off."""
     every: int = Field(25, ge=0)

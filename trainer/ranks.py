@@ -120,6 +120,8 @@ def process_group() -> Iterator[Ranks]:
 
 
 class _HasRanks(Protocol):
+    """An object whose methods may be marked `@collective`."""
+
     ranks: Ranks
 
 

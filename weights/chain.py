@@ -110,7 +110,10 @@ def route(
 
 
 def anchor_due(objects: Sequence[StoredObject], every: int) -> bool:
-    """Return whether the newest anchor is `every` versions old, or smaller than the deltas since it put together."""
+    """Return whether to publish a new anchor. `objects` must already include one.
+
+    One is due when the newest is `every` versions old, or when the deltas after it are together larger than it is.
+    """
     anchor = max((stored for stored in objects if stored.kind == "anchor"), key=lambda stored: stored.version)
     newest = max(stored.version for stored in objects)
     delta_bytes = sum(stored.bytes for stored in objects if stored.version > anchor.version)

@@ -109,7 +109,8 @@ def _differ_in_kind(gold: str, answer: str) -> bool:
 def make_comparer(_: None) -> Handler:
     """Return a function that tells whether a [gold, answer] pair is mathematically equivalent.
 
-    It runs in a child process, since one tower of powers can hold the GIL for hours.
+    It runs in a child process, since one tower of powers can hold the GIL for hours. `ProcessPool` passes every
+    such factory one argument, and this one needs none.
     """
     import math_verify
 

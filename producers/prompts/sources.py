@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HUB_FILE = re.compile(rf"hf://datasets/({_HUB_NAME.pattern})/(.+)")
 _NOT_DATA = re.compile(r"(^|/)(\.|__MACOSX/|(dataset_infos?|dataset_dict|state)\.json$)")
-_FILE_LIKE = re.compile(r"\.(jsonl?|ndjson|parquet|gz|csv|tsv|txt)$", re.IGNORECASE)
+_FILE_SUFFIXES = (*FORMATS, ".gz", ".txt")
+"""A location like `data/train.csv` with one of these is a missing file, and not a Hub name."""
 _TRAIN = "train"
 _HELD_OUT = ("test", "validation", "valid", "val", "dev", "eval")
 _SKIP_FLAG = "--set data.skip_invalid=true"
@@ -79,7 +80,8 @@ def _held_out_files(data: DataSection) -> list[Path]:
 
 def check_location(location: str) -> None:
     """Raise UserError unless the location exists on this machine or looks like a Hub name. The Hub is not asked."""
-    on_hub = _HUB_FILE.fullmatch(location) or (_HUB_NAME.fullmatch(location) and not _FILE_LIKE.search(location))
+    names_a_file = location.lower().endswith(_FILE_SUFFIXES)
+    on_hub = _HUB_FILE.fullmatch(location) or (_HUB_NAME.fullmatch(location) and not names_a_file)
     if not (on_hub or os.path.exists(os.path.expanduser(location))):
         raise UserError(f"There is no file or folder {location}. Check the path.")
 
@@ -87,7 +89,8 @@ def check_location(location: str) -> None:
 def find_files(location: str, subset: str = "", splits: tuple[str, ...] = ()) -> list[Path]:
     """Return local paths to the files of the first of `splits` that exists, downloading them if they are on the Hub.
 
-    With no `splits`, return the training files. A single file counts as a training file.
+    The list is empty if none of them exists. With no `splits`, return the training files, or raise UserError if there
+    are none. A single file counts as a training file.
     """
     if Path(location) != STANDARD_INPUT:
         check_location(location)

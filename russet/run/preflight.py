@@ -152,7 +152,8 @@ def _external_redis(request: Request, earlier: RunFile | None) -> str | None:
 def preflight(request: Request, folder: RunFolder, stack: ExitStack) -> Plan:
     """Check a request, open its environment and store, read its prompts, and return the plan for the term.
 
-    Raises UserError for whatever would stop the run. The environment stays open until `stack` closes.
+    It may download data sets and install redis-server, and it writes a test object to the store, but changes nothing
+    of the run's. Raises UserError for whatever would stop the run. The environment stays open until `stack` closes.
     """
     earlier = folder.run_file()
     recipe, overrides = resolve_recipe(request, earlier)

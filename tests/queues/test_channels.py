@@ -41,7 +41,7 @@ def test_messages_reach_only_their_worker_and_redis_keeps_no_record(client, run_
     assert (incoming.records, incoming.heartbeats) == ([("w", made[0].encode(), made[1])], {"w": BEAT})
     channel.delete_received()
     assert client.xlen(Keys(run_id).records("w")) == client.xlen(Keys(run_id).heartbeats()) == 0
-    assert all(key.startswith(b"russet:{%s}:" % run_id.encode()) for key in client.keys(f"*{run_id}*"))
+    assert {key.partition(b"}:")[0] for key in client.keys(f"*{run_id}*")} == {b"russet:{" + run_id.encode()}
 
 
 def test_an_older_trainers_writes_are_refused(client, run_id):

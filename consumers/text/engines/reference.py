@@ -44,6 +44,7 @@ def logits(name: str, source: Path, description: Path, tokens: Sequence[int]) ->
 
 
 def _read_with_torch(source: Path) -> Iterator[tuple[str, Bits]]:
+    """Yield the bf16 plane's tensors of the model in `source`, as transformers loads it."""
     import torch
 
     from russet.models.network import Network
@@ -52,6 +53,7 @@ def _read_with_torch(source: Path) -> Iterator[tuple[str, Bits]]:
 
 
 def _read_with_mlx(source: Path, description: Path) -> Iterator[tuple[str, Bits]]:
+    """Yield the bf16 plane's tensors of the model in `source`, as mlx-lm loads it."""
     import mlx.core as mx
     from mlx.utils import tree_flatten
 
