@@ -46,7 +46,7 @@ def russet_seconds(model: Path, seed: int) -> float:
             with tempfile.TemporaryDirectory() as scratch:
                 description = Path(scratch, "description")
                 tensors = versions.fetch(step["version"], Path(scratch), description)
-                loaded = Standalone(Model(description, tensors.items(), versions.form), TASK, 6, tags=False)
+                loaded = Standalone(Model(description, tensors.items(), versions.weight_format), TASK, 6, tags=False)
 
             def rewards(rows: list[Prompt], loaded: Standalone = loaded) -> list[float]:
                 tasks = [loaded.task(number, row, 1, 0) for number, row in enumerate(rows)]

@@ -71,7 +71,7 @@ def candidate_from_run(name: str, run: RunClient, version: int | None, task: Eva
         versions = run.versions()
         description = scratch / "description"
         tensors = versions.fetch(versions.last if version is None else version, scratch, description)
-        return Model(description, tensors.items(), versions.form)
+        return Model(description, tensors.items(), versions.weight_format)
 
     return Candidate(name, functools.partial(_sample_locally, fetch_version, task))
 

@@ -32,7 +32,7 @@ STACKED = "switch_mlp"
 """What mlx-lm calls a layer's experts, whose matrices it stacks along a new first axis."""
 
 
-def write_model(folder: Path, tensors: Mapping[str, Bits], form: WeightFormat, kind: Kind = "model") -> None:
+def write_model(folder: Path, tensors: Mapping[str, Bits], weight_format: WeightFormat, kind: Kind = "model") -> None:
     """Write model.safetensors into a folder that has the model's config.json, and update the config to match.
 
     With LoRA, `tensors` must hold the base weights as well as the adapters. The kinds are:
@@ -47,17 +47,23 @@ def write_model(folder: Path, tensors: Mapping[str, Bits], form: WeightFormat, k
         if kind == "int8":
             _write_for_mlx_lm(file, tensors, config["model_type"])
             config["quantization"] = {"group_size": GROUP, "bits": 8}
-        elif form.plane != INT8 and not form.lora_rank:
+        elif weight_format.plane != INT8 and not weight_format.lora_rank:
             write_anchor(file, shapes, (tensors[name] for name in shapes), digest_of(tensors))
         elif kind == "model":
-            write_tensors(file, shapes, (_merged_values(tensors, name, form) for name in shapes), {}, float32=True)
+            write_tensors(
+                file, shapes, (_merged_values(tensors, name, weight_format) for name in shapes), {}, float32=True
+            )
             config["dtype"] = "float32"
         else:
-            write_tensors(file, shapes, (float32_to_bf16(_merged_values(tensors, name, form)) for name in shapes), {})
+            write_tensors(
+                file, shapes, (float32_to_bf16(_merged_values(tensors, name, weight_format)) for name in shapes), {}
+            )
     _write_json(folder / "config.json", config)
 
 
-def write_adapter(folder: Path, tensors: Mapping[str, Bits], form: WeightFormat, model: str, revision: str) -> None:
+def write_adapter(
+    folder: Path, tensors: Mapping[str, Bits], weight_format: WeightFormat, model: str, revision: str
+) -> None:
     """Write the LoRA adapters among `tensors` into `folder` in peft's format, naming `model` as their base."""
     adapters = {f"base_model.model.{name}": bits for name, bits in tensors.items() if is_adapter(name)}
     with atomic_write(folder / "adapter_model.safetensors") as file:
@@ -67,8 +73,8 @@ def write_adapter(folder: Path, tensors: Mapping[str, Bits], form: WeightFormat,
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": model,
         "revision": None if revision == "local" else revision,
-        "r": form.lora_rank,
-        "lora_alpha": form.lora_alpha,
+        "r": weight_format.lora_rank,
+        "lora_alpha": weight_format.lora_alpha,
         "target_modules": sorted({name.partition(".lora_")[0] for name in tensors if is_adapter(name)}),
     }
     _write_json(folder / "adapter_config.json", config)
@@ -96,12 +102,12 @@ def _lfm2_moe_stacks(names: Iterable[str]) -> dict[str, list[str]]:
     return stacks
 
 
-def _merged_values(tensors: Mapping[str, Bits], name: str, form: WeightFormat) -> NDArray[np.float32]:
+def _merged_values(tensors: Mapping[str, Bits], name: str, weight_format: WeightFormat) -> NDArray[np.float32]:
     """Return the values of tensor `name` in float32, dequantised and with any LoRA adapter of its own added in."""
     values = values_of(tensors, name)
     down, up = (f"{name.removesuffix('.weight')}.lora_{side}.weight" for side in "AB")
     if down in tensors:
-        values += np.float32(form.lora_scale) * bf16_to_float32(tensors[up]) @ bf16_to_float32(tensors[down])
+        values += np.float32(weight_format.lora_scale) * bf16_to_float32(tensors[up]) @ bf16_to_float32(tensors[down])
     return values
 
 

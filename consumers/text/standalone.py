@@ -30,7 +30,7 @@ class Model:
     description: Path
     """The folder that has its config and tokenizer."""
     tensors: Iterable[tuple[str, Bits]]
-    form: WeightFormat = field(default_factory=WeightFormat)
+    weight_format: WeightFormat = field(default_factory=WeightFormat)
 
 
 def model_in(source: Path, scratch: Path) -> Model:
@@ -52,7 +52,7 @@ class Standalone:
         model = read_limits(self.description, self.tokenizer.size, self.tokenizer.eos_id)
         limits = TokenLimits(model.vocabulary, model.context, model.stop_ids)
         self.token_env = TokenEnv(environment, self.tokenizer, limits, tags)
-        self.engine = load_engine(self.name, self.description, model.vocabulary, weights.form)
+        self.engine = load_engine(self.name, self.description, model.vocabulary, weights.weight_format)
         unwritten = set(self.engine.shapes)
         for tensor, bits in weights.tensors:
             self.engine.write(Patch(tensor, None, bits.reshape(-1)))

@@ -120,7 +120,10 @@ class Dispatcher:
         return self._accept(prompt, group)
 
     def on_audit(self, group: Group, result: Rejected | bool, now: float) -> None:
-        """Accept or reject a group that was audited. `result` is the failure, or whether the pass was conclusive."""
+        """Accept or reject a group that was audited. `result` is the failure, or whether the pass was conclusive.
+
+        An audit that could not be finished drops the group with no strike, and its prompt goes out again.
+        """
         prompt, held = self.ledger.auditing.get(group.prompt_id, (None, None))
         if not prompt or held is not group:
             return

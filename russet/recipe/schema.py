@@ -74,7 +74,7 @@ class Recipe(Section):
     log: LogSection = LogSection()
 
     @property
-    def form(self) -> WeightFormat:
+    def weight_format(self) -> WeightFormat:
         """The format in which the run publishes its weights."""
         return WeightFormat(self.weights.plane, self.train.lora_rank, self.train.alpha)
 

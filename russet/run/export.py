@@ -45,7 +45,7 @@ class Versions:
     """The digest of each of the model's config and tokenizer files, by name."""
     url: Callable[[str], str]
     """Gives the download URL for a key in the store."""
-    form: WeightFormat
+    weight_format: WeightFormat
     model: str
     revision: str
 
@@ -60,7 +60,7 @@ class Versions:
             base=chain.base_from_listing(store.sizes(chain.BASE_PREFIX)),
             files=file_digests(folder.description),
             url=store.url,
-            form=recipe.form,
+            weight_format=recipe.weight_format,
             model=recipe.model.name,
             revision=run_file.revision,
         )
@@ -74,7 +74,7 @@ class Versions:
             base=BaseWeights.model_validate(head.base) if head.base else None,
             files=spec.files,
             url=head.urls.__getitem__,
-            form=WeightFormat(spec.plane, spec.lora_rank, spec.lora_alpha),
+            weight_format=WeightFormat(spec.plane, spec.lora_rank, spec.lora_alpha),
             model=spec.model,
             revision=spec.revision,
         )
@@ -95,7 +95,7 @@ class Versions:
             tensors = open_anchor(scratch / _REBUILT)
             if description:
                 download_model_files(self.files, lambda key, path: download(self.url(key), path), description)
-                if self.form.lora_rank:
+                if self.weight_format.lora_rank:
                     tensors = self._fetch_base(scratch / "base") | tensors
         except Mismatch as error:
             raise UserError(f"Version {version} cannot be read: {error}. Try another --version.") from error
@@ -113,16 +113,18 @@ class Versions:
 
     def export(self, version: int, out: Path, kind: Kind) -> None:
         """Write a version to the new or empty folder `out`, as a whole model or as a LoRA adapter."""
-        if kind == "adapter" and not self.form.lora_rank:
+        if kind == "adapter" and not self.weight_format.lora_rank:
             raise UserError("This run trains every weight, so it has no adapter. Leave out --adapter.")
-        if kind == "int8" and (self.form.plane != INT8 or self.form.lora_rank):
+        if kind == "int8" and (self.weight_format.plane != INT8 or self.weight_format.lora_rank):
             raise UserError("--int8 is for a run on the int8g64 plane with no LoRA. Leave it out.")
         with atomic_folder(out) as folder, tempfile.TemporaryDirectory(dir=folder) as scratch:
             if kind == "adapter":
-                write_adapter(folder, self.fetch(version, Path(scratch), None), self.form, self.model, self.revision)
-            elif self.form == WeightFormat():
+                write_adapter(
+                    folder, self.fetch(version, Path(scratch), None), self.weight_format, self.model, self.revision
+                )
+            elif self.weight_format == WeightFormat():
                 # In the default format, the rebuilt anchor is already a valid model file.
                 self.fetch(version, Path(scratch), folder)
                 Path(scratch, _REBUILT).replace(folder / "model.safetensors")
             else:
-                write_model(folder, self.fetch(version, Path(scratch), folder), self.form, kind)
+                write_model(folder, self.fetch(version, Path(scratch), folder), self.weight_format, kind)

@@ -37,7 +37,7 @@ def load_policy(
         model=None if checkpoint or recipe.train.lora_rank else plan.source.fetch(),
         base=folder.base if needs_base else None,
         checkpoint=checkpoint,
-        form=recipe.form,
+        form=recipe.weight_format,
         train=recipe.train,
         vocabulary=vocabulary,
         temperature=recipe.rollout.temperature,
@@ -53,21 +53,21 @@ def load_policy(
 
 def export_final_model(plan: Plan, folder: RunFolder, tensors: dict[str, Bits]) -> None:
     """Write the published tensors to the run's model/. With LoRA they go to adapter/, and merged to model/."""
-    form = plan.recipe.form
-    if form.lora_rank:
+    weight_format = plan.recipe.weight_format
+    if weight_format.lora_rank:
         with atomic_folder(folder.adapter, replace=True) as fresh:
-            write_adapter(fresh, tensors, form, plan.source.name, plan.source.revision)
+            write_adapter(fresh, tensors, weight_format, plan.source.name, plan.source.revision)
         tensors = open_anchor(folder.base) | tensors
     with atomic_folder(folder.model, replace=True) as fresh:
         shutil.copytree(folder.description, fresh, dirs_exist_ok=True)
-        write_model(fresh, tensors, form)
+        write_model(fresh, tensors, weight_format)
 
 
 def _ensure_base(plan: Plan, folder: RunFolder) -> None:
     """Make sure that both the run's folder and its store have the starting model, as an anchor."""
     base = base_from_listing(plan.store.sizes(BASE_PREFIX))
     if not base:
-        digest = write_base(plan.source.fetch(), plan.recipe.form, folder.base)
+        digest = write_base(plan.source.fetch(), plan.recipe.weight_format, folder.base)
         with folder.base.open("rb") as file:
             plan.store.put(BaseWeights(digest=digest, bytes=folder.base.stat().st_size).key, file)
     elif not _has_digest(folder.base, base.digest):

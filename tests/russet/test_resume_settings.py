@@ -84,7 +84,7 @@ def test_export_and_eval_read_a_key_that_the_record_lacks_as_the_first_release_w
     folder.description.mkdir()
     folder.save_run_file(record(MINIMAL, without=("weights.plane",)))
     assert FolderClient(tmp_path).settings()["weights.plane"] == "int8g64"
-    assert FolderClient(tmp_path).versions().form.plane == "int8g64"
+    assert FolderClient(tmp_path).versions().weight_format.plane == "int8g64"
 
 
 def test_a_finished_run_whose_record_lacks_a_newer_key_stays_finished(tmp_path, monkeypatch):

@@ -35,9 +35,9 @@ def make_record(*arguments):
 class AnotherModel:
     """An engine that takes the run's weight updates, but samples from a model with random weights."""
 
-    def __init__(self, name, folder, vocabulary, form, **options):
-        self._honest = _load_engine(name, folder, vocabulary, form, **options)
-        other = MlxEngine(folder, vocabulary, None, form)
+    def __init__(self, name, folder, vocabulary, weight_format, **options):
+        self._honest = _load_engine(name, folder, vocabulary, weight_format, **options)
+        other = MlxEngine(folder, vocabulary, None, weight_format)
         rng = np.random.default_rng(1)
         for tensor, shape in other.shapes.items():
             values = (rng.normal(0, 0.1, shape) + ("norm" in tensor)).astype(np.float32)

@@ -44,7 +44,12 @@ def machine_for(name: str) -> Machine:
 
 
 def load_engine(
-    name: str, folder: Path, vocabulary: int, form: WeightFormat, dtype: str | None = None, memory: float = math.inf
+    name: str,
+    folder: Path,
+    vocabulary: int,
+    weight_format: WeightFormat,
+    dtype: str | None = None,
+    memory: float = math.inf,
 ) -> Engine:
     """Build the named engine for the model whose config is in `folder`. The caller must then write every weight.
 
@@ -54,7 +59,7 @@ def load_engine(
     if name == "mlx":
         from russet.consumers.text.engines.mlx_engine import MlxEngine
 
-        return MlxEngine(folder, vocabulary, dtype, form)
+        return MlxEngine(folder, vocabulary, dtype, weight_format)
     from russet.consumers.text.engines.torch_engine import TorchEngine
 
-    return TorchEngine(folder, vocabulary, dtype, form, memory)
+    return TorchEngine(folder, vocabulary, dtype, weight_format, memory)
