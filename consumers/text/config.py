@@ -9,7 +9,7 @@ class RolloutSection(Section):
     """How workers sample each prompt."""
 
     group_size: int = Field(8, ge=2, le=1024)
-    """The number of samples for each prompt. Training compares them with one another, so two is the least."""
+    """The number of samples for each prompt. Training compares them with one another, so it needs at least two."""
     max_new_tokens: int = Field(512, ge=1, le=1 << 20)
     """The most tokens in a sample, tool output included. A sample that is cut off here is graded as it stands."""
     max_prompt_tokens: int | None = Field(None, ge=1)
