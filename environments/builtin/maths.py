@@ -17,6 +17,8 @@ TIMEOUT = 5.0
 MAX_ANSWER_LENGTH = 1000
 _TAGS = {SUBMIT.name: SUBMIT.name, "answer": SUBMIT.name}
 _DELIMITED = re.compile(r"\$+([^$]*)\$+\.?|\\\((.*)\\\)\.?|\\\[(.*)\\\]\.?", re.DOTALL)
+_TYPESET_NUMBER = re.compile(r"[\uff10-\uff19]|\d[\u00a0\u202f]\d{3}")
+"""math-verify finds no plain answer equal to such a gold, so every sample would be graded wrong."""
 
 
 class Maths(Environment):
@@ -33,8 +35,9 @@ class Maths(Environment):
         self._compare = functools.lru_cache(4096)(self._compare_uncached)
 
     def check(self, prompt: Prompt) -> None:
-        """Raise BadPrompt unless a final answer can be taken from the row."""
-        gold_of(prompt)
+        """Raise BadPrompt unless a final answer can be taken from the row, in a spelling that can be compared."""
+        if _TYPESET_NUMBER.search(gold_of(prompt)):
+            raise BadPrompt("the answer has full-width digits, or digits grouped by no-break spaces. Write it plainly")
 
     def chat(self, prompt: Prompt) -> Chat:
         """Return the problem, with the instruction to call the submit tool unless the row is already a chat."""

@@ -125,6 +125,12 @@ def test_a_solution_with_no_result_is_refused(maths, gold):
         maths.check({"prompt": "?", "answer": gold})
 
 
+@pytest.mark.parametrize("gold", ["\uff14", "1\u00a0234", "So \\boxed{1\u202f234}"])
+def test_a_gold_that_no_plain_answer_would_equal_is_refused(maths, gold):
+    with pytest.raises(BadPrompt, match="Write it plainly"):
+        maths.check({"prompt": "?", "answer": gold})
+
+
 @pytest.mark.parametrize("name", ["math500/first250.jsonl", "gsm8k/test.jsonl"])
 def test_public_golds_grade_themselves_and_their_respellings_and_not_one_another(maths, name):
     rows = [json.loads(line) for line in public(name).read_text().splitlines()][:250:3]
