@@ -253,7 +253,7 @@ class Scheduler:
                 if turn.keep_cache:
                     # The engine has not yet been given the token that it has just sampled.
                     cached = turn.context + turn.tokens[:-1]
-                    self._parked[turn.group, turn.episode] = _Parked(self._engine.park(row), cached)
+                    self._parked[turn.group, turn.episode] = _Parked(self._engine.copy_row(row), cached)
             turn.ended = True
             turn.on_end()
 

@@ -10,12 +10,12 @@ import mlx.core as mx
 from mlx import nn
 from mlx_lm.models.activations import swiglu
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3")
+FAST_STEP_ARCHITECTURES = ("llama", "qwen2", "qwen3")
 
 
 def supports(model: Any) -> bool:
     """Return whether `decode_step` computes the same function as this mlx-lm model."""
-    return model.model_type in ARCHITECTURES and not getattr(model.args, "sliding_window", None)
+    return model.model_type in FAST_STEP_ARCHITECTURES and not getattr(model.args, "sliding_window", None)
 
 
 def decode_step(model: Any, tokens: Any, caches: Sequence[Any]) -> Any:

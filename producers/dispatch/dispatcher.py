@@ -206,7 +206,7 @@ class Dispatcher:
             self._expel(party_of(worker_id), why.detail)
 
     def _postpone(self, worker_id: str, lease: int, prompt: PendingPrompt, why: Rejected, now: float) -> None:
-        """Drop a group that an outage spoiled. Its prompt waits a little, and loses no attempt."""
+        """Drop a group that an outage spoiled, or whose audit could not finish. Its prompt waits, at no cost."""
         self._turn_down(worker_id, lease, prompt, why)
         prompt.not_before = now + self.rules.queue.backoff
         self.leases.ledger_for(prompt).give_back(prompt)

@@ -33,11 +33,11 @@ log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 STANDARD_INPUT = Path("-")
 FORMATS = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
-"""The suffixes that are read, each of which may be followed by `.gz`."""
+"""The suffixes that are read, in order of preference where a table comes in several. `.gz` may follow each."""
 _GZIP_MAGIC = b"\x1f\x8b"
 _PARQUET_MAGIC = b"PAR1"
 _WORKBOOK_MAGICS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_CURE = "Give JSON Lines, JSON, CSV, TSV or Parquet"
+_FORMATS_HINT = "Give JSON Lines, JSON, CSV, TSV or Parquet"
 _MAX_WARNINGS = 10
 
 
@@ -102,7 +102,7 @@ def read_rows(
     if skipped > _MAX_WARNINGS:
         log.warning("Skipped %d rows of %s in all.", skipped, name)
     if not used:
-        raise UserError(f"{name} has no usable rows. {_CURE}, with at least one.")
+        raise UserError(f"{name} has no usable rows. {_FORMATS_HINT}, with at least one.")
 
 
 def format_of(name: str) -> str | None:
@@ -133,7 +133,7 @@ def _parse_file(path: Path, name: str, columns: Columns) -> Iterator[tuple[str, 
     except BadFile as error:
         raise UserError(f"{name}, {error}.") from None
     except (OSError, EOFError, ValueError, NotImplementedError, zlib.error) as error:
-        raise UserError(f"Cannot read {name}: {brief(error)}. {_CURE}.") from error
+        raise UserError(f"Cannot read {name}: {brief(error)}. {_FORMATS_HINT}.") from error
 
 
 def _text_rows(text: TextReader, suffix: str | None, columns: Columns) -> NumberedRows:

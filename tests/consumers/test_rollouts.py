@@ -44,7 +44,7 @@ class TableEngine:
         self.peak_rows = max(self.peak_rows, self.rows)
         return SampledTokens([self.next_token[token] for token in tokens], [-1.0] * len(tokens))
 
-    def park(self, row):
+    def copy_row(self, row):
         return object()
 
     def resume(self, parked, tokens, params):

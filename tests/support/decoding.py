@@ -76,7 +76,7 @@ def resume_beside_other_rows(engine, network):
 
     engine.admit([SHORT, LONG], [1, 1], sampling(2))
     engine.step([5, 6], sampling(2))
-    parked = engine.park(0)
+    parked = engine.copy_row(0)
     engine.keep([1])
     engine.step([7], sampling(1))
     resumed = engine.resume(parked, [8, 9, 10], sampling(1))

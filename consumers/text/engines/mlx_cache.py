@@ -90,7 +90,7 @@ class BatchCache:
                     stored[slot : slot + 1, :, : source.offset] = new
         return indices
 
-    def park(self, row: int) -> SequenceCache:
+    def copy_row(self, row: int) -> SequenceCache:
         """Return a copy of all that is cached for one row."""
         slot = self.slots.row_slots[row]
         length = self.slots.lengths[slot]

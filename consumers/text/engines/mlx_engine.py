@@ -75,9 +75,9 @@ class MlxEngine(MlxWeights):
                 hidden = self._model.model(slot_tokens, cache=self._cache.layers)[:, -1]
             return self._sample(hidden, sampling, self._cache.slots.row_slots)
 
-    def park(self, row: int) -> SequenceCache:
+    def copy_row(self, row: int) -> SequenceCache:
         with self._raising_memory_error():
-            return self._cache.park(row)
+            return self._cache.copy_row(row)
 
     def resume(self, parked: object, tokens: Sequence[int], sampling: SamplingParams) -> SampledTokens:
         assert isinstance(parked, list)

@@ -51,7 +51,7 @@ class Engine(Weights, Protocol):
     def step(self, tokens: Sequence[int], sampling: SamplingParams) -> SampledTokens:
         """Append one token to every row, and sample each row's next."""
 
-    def park(self, row: int) -> object:
+    def copy_row(self, row: int) -> object:
         """Return a copy of one row's KV cache, from which `resume` can go on after the row has left the batch."""
 
     def resume(self, parked: object, tokens: Sequence[int], sampling: SamplingParams) -> SampledTokens:

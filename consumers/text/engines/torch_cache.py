@@ -59,7 +59,7 @@ class KVCache:
         """Drop all but these rows, and renumber them in this order."""
         self._copy_slots(self.slots.keep(rows))
 
-    def park(self, row: int) -> ParkedRow:
+    def copy_row(self, row: int) -> ParkedRow:
         """Return a copy of all that is cached for one row."""
         slot = self.slots.row_slots[row]
         length = self.slots.lengths[slot]

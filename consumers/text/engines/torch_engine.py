@@ -99,9 +99,9 @@ class TorchEngine:
             hidden = self._runner.hidden_states(self._cache, self._cache.append_tokens(tokens))
             return self._sample(hidden, sampling, self._cache.slots.row_slots)
 
-    def park(self, row: int) -> ParkedRow:
+    def copy_row(self, row: int) -> ParkedRow:
         with self._inference():
-            return self._cache.park(row)
+            return self._cache.copy_row(row)
 
     def resume(self, parked: object, tokens: Sequence[int], sampling: SamplingParams) -> SampledTokens:
         assert isinstance(parked, ParkedRow)
