@@ -42,6 +42,10 @@ class UnusableBatch(Exception):
 class Verifier(Protocol):
     """Checks workers' claims against the learner's own weights. It is never called while they are changing."""
 
+    @property
+    def due(self) -> bool:
+        """Whether a trainer that has batches to train on should audit now. One that is waiting always does."""
+
     def check(self, groups: Sequence[Group[Any]]) -> Sequence[Rejected | bool]:
         """Audit some groups. Returns, for each, why it is rejected or else whether its pass was conclusive.
 

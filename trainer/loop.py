@@ -159,7 +159,8 @@ class Trainer:
         self.publisher.wait_until_read()
         if self.coordinator.verifying:
             # A trainer that never has to wait for a batch would otherwise never audit.
-            self.coordinator.audit_held(self.learner.verifier.check)
+            if self.learner.verifier.due:
+                self.coordinator.audit_held(self.learner.verifier.check)
             self.learner.verifier.before_update()
         self._mid_step = True
 

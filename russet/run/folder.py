@@ -35,6 +35,7 @@ _OVERWRITTEN_BY_A_RUN = (
     "report.html",
     "samples.jsonl",
     "summary.json",
+    "undo-log",
     "worker.env",
 )
 
@@ -87,6 +88,7 @@ class RunFolder:
         self.invites = self.path / "invites.json"
         self.logs = self.path / "logs"
         self.report_file = self.path / "report.html"
+        self.undo_log = self.path / "undo-log"
         self.worker_env = self.path / "worker.env"
         self.description = self.path / "description"
         """The model's config and tokenizer, as workers get them."""

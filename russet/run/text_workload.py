@@ -63,7 +63,9 @@ class TextWorkload:
         recipe, spec = self._plan.recipe, self._spec
         policy = load_policy(self._plan, self._folder, self._checkpoint, spec.vocabulary, ranks)
         policy.smoke_step(self._longest_prompt, min(spec.max_new_tokens, spec.context - self._longest_prompt))
-        return TextLearner(policy, Auditor(policy, spec, self._token_env, recipe.env.regrade), recipe.train)
+        staleness = recipe.train.max_staleness
+        auditor = Auditor(policy, spec, self._token_env, self._folder.undo_log, staleness, recipe.env.regrade)
+        return TextLearner(policy, auditor, recipe.train)
 
     def render_sample(self, experience: Completions, index: int) -> str:
         """Decode one completion."""

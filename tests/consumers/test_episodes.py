@@ -52,7 +52,7 @@ def test_tokens_masks_and_log_probabilities_are_exact_across_turns(start, tmp_pa
     rollouts, token_env, network = start(architecture, small_index(tmp_path / "index"), tasks=8)
     done = rollouts.finish()
     spec = SPEC.model_copy(update={"context": 2048, "max_new_tokens": 90})
-    auditor = Auditor(Policy(network, TrainSection(), 1.0, 4), spec, token_env)
+    auditor = Auditor(Policy(network, TrainSection(), 1.0, 4), spec, token_env, tmp_path / "undo")
     auditor.after_update(0)
     turns = []
     for rollout in done:

@@ -151,6 +151,33 @@ def test_each_kind_of_cheat_is_quarantined_within_20_groups_and_the_honest_worke
     assert [(each.failed, each.conclusive > 20) for each in summary.standings if each.name == "honest"] == [(0, True)]
 
 
+def test_cheats_whose_groups_are_all_10_steps_old_are_quarantined_and_honest_workers_pass(run, redis_url, lender):
+    settings = {"train__max_staleness": 100, "train__learning_rate": 3e-4, "verify__share": 1}
+    run.train("--redis", redis_url, data__path=run.prompts(100), data__epochs=10_000, **settings)
+    run.worker_env()
+    kinds = {
+        "honest": {},
+        "unmarked": {"UNMARKED": "1"},
+        "logprobs": {"CHEAT": "logprobs"},
+        "model": {"CHEAT": "model"},
+    }
+    for name, variables in kinds.items():
+        url = read_invite(run.command("invite", name)).url(run.root)
+        run.start([BIN / "rq", "worker"], lender | FAULTY | {"RQ_REDIS_URL": url, "LAG": "10"} | variables)
+
+    def decided(summary):
+        return {each.name for each in summary.standings if each.quarantined or each.conclusive >= 8} >= kinds.keys()
+
+    run.wait_for(decided)
+    run.command("stop")
+    standings = run.finish().standings
+    cheats = [each for each in standings if each.failed]
+    assert {each.name for each in cheats} == {"logprobs", "model"}
+    assert all(each.quarantined and "nats a token" in each.last_failure for each in cheats)
+    assert all(each.conclusive == each.verified for each in standings)
+    assert not (run.dir / "undo-log").exists()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["mlx", "torch"])
 def test_the_doctor_checks_a_machine_with_no_trainer_and_cleans_up(tiny, tmp_path, redis_url, engine):

@@ -1,6 +1,6 @@
 """A worker class on a machine that has no torch, whose grader fails in the way that a row's `fault` column names.
 
-It is on battery power while the file BATTERY_FILE exists, and lies if CHEAT is set.
+It is on battery power while the file BATTERY_FILE exists, lies if CHEAT is set, and lags if LAG is.
 """
 
 import os
@@ -34,5 +34,7 @@ def grade(self, prompt, completion):
 Quickstart.grade = grade
 if "BATTERY_FILE" in os.environ:
     psutil.sensors_battery = lambda: SimpleNamespace(power_plugged=not os.path.exists(os.environ["BATTERY_FILE"]))
+if "LAG" in os.environ:
+    __import__("tests.support.lagging")
 if "CHEAT" in os.environ:
     __import__("tests.support.cheats")

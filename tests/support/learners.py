@@ -7,10 +7,13 @@ from russet.models.source import write_description
 from russet.trainer.config import TrainSection
 from russet.trainer.ranks import Ranks
 from russet.trainer.text.building import PolicySetup, build_policy, write_base
+from russet.trainer.text.replay import Replay
 from russet.weights.planes import WeightFormat
 from tests.support.messages import group, sample
 
 RATE = 3e-3
+REPLAY = Replay([1, 9, 3], [4, 5, 6, 7, 8, 9], [True] * 6, [(0, 0), (3, 1)])
+"""A sample whose first half is from version 0, and whose second is from version 1."""
 
 
 def setup_for(model, folder, plane="bf16", **settings):
@@ -43,3 +46,9 @@ def batch(seed=0, groups=3):
 def step(learner, groups, rate=RATE):
     gradient = learner.backward(groups)
     return gradient, learner.update(rate)
+
+
+def logged_step(learner, folder, version, groups, rate=RATE):
+    """Take the step that makes `version`, as a verified run does. Also returns the oldest version within reach."""
+    learner.begin_undo_entry(folder / "undo", version)
+    return *step(learner, groups, rate), learner.commit_undo_entry(version, 100)

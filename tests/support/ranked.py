@@ -1,5 +1,9 @@
-"""For torchrun: two steps of each setup in a file, leaving a checkpoint, and the second's gradient and weights."""
+"""For torchrun: two steps of each setup in a file, leaving a checkpoint, and the second's gradient and weights.
 
+It also replays a sample across those steps, before and after one rank's undo log is lost.
+"""
+
+import shutil
 import sys
 from pathlib import Path
 
@@ -11,14 +15,17 @@ from russet.trainer.checkpoints import Checkpoints, Manifest
 from russet.trainer.ranks import process_group
 from russet.trainer.text.building import PolicySetup, build_policy
 from russet.trainer.text.master_weights import MasterWeights
-from tests.support.learners import batch, step
+from tests.support.learners import REPLAY, batch, logged_step
 
 
 def train(learner, folder):
     learner.smoke_step(4, 12)
-    step(learner, batch(0))
+    logged_step(learner, folder, 1, batch(0))
     learner.top_logprobs([1, 2, 3], 2, 2)
-    gradient, update = step(learner, batch(1))
+    gradient, update, _ = logged_step(learner, folder, 2, batch(1))
+    (folder / "replayed").write_bytes(orjson.dumps(learner.replay([REPLAY])[0].tolist()))
+    shutil.rmtree(folder / "undo" / "1")
+    assert learner.replay([REPLAY]) is None
     Checkpoints(folder / "checkpoints").save(Manifest(), learner.save)
     safetensors.numpy.save_file(dict(learner.plane()), folder / "plane")
     (folder / "figures").write_bytes(orjson.dumps([gradient, update, learner.score(batch(2)[0]).tolist()]))

@@ -14,7 +14,7 @@ from russet.trainer.checkpoints import Checkpoints
 from russet.trainer.ranks import Ranks
 from russet.trainer.text.building import build_policy
 from russet.weights.planes import digest_of
-from tests.support.learners import RATE, batch, setup_for, step
+from tests.support.learners import RATE, REPLAY, batch, logged_step, setup_for
 from tests.support.runs import BIN, ROOT
 
 CASES = [
@@ -35,7 +35,7 @@ def torchrun(*arguments):
     ]
 
 
-def test_two_ranks_give_the_one_rank_gradient_and_their_checkpoint_resumes_on_one(tiny, tmp_path):
+def test_two_ranks_give_the_one_rank_gradient_and_replay_and_their_checkpoint_resumes_on_one(tiny, tmp_path):
     setups, alone = {}, Ranks(torch.device("cpu"))
     for architecture, settings in CASES:
         (folder := tmp_path / architecture).mkdir()
@@ -45,7 +45,9 @@ def test_two_ranks_give_the_one_rank_gradient_and_their_checkpoint_resumes_on_on
 
     for folder, setup in setups.items():
         learner = build_policy(setup, alone)
-        step(learner, batch(0))
+        logged_step(learner, folder / "alone", 1, batch(0))
+        replayed = orjson.loads((folder / "replayed").read_bytes())
+        assert replayed == pytest.approx(learner.replay([REPLAY])[0].tolist(), abs=2e-3)
         gradient, shares = learner.backward(batch(1)), [load_file(folder / f"gradient-{rank}") for rank in (0, 1)]
         for name, master in learner.masters.values.items():
             theirs = torch.cat([share[name] for share in shares])

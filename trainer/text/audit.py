@@ -1,70 +1,132 @@
 """The text workload's `Verifier`: checking a worker's claims against the trainer's own grader and forward pass."""
 
+import logging
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+import random
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from russet.environments.token_env import ForgedTranscript, TokenEnv, Transcript
 from russet.errors import brief
+from russet.queues.keys import OPERATOR, credential_of
 from russet.queues.messages import Reference
-from russet.queues.text import PROBE_TOP_K, PROBED_POSITIONS, TextGroup, TextSpec
+from russet.queues.text import PROBE_TOP_K, PROBED_POSITIONS, Sample, TextGroup, TextSpec
 from russet.queues.verdicts import Rejected, Verdict
 from russet.trainer.text.policy import Policy
+from russet.trainer.text.replay import Replay, cache_bytes_per_token
+
+log = logging.getLogger(__name__)
 
 ROUNDING_TOLERANCE = 0.15
 """The mean distance, in nats a token, that an honest engine's rounding can explain at temperature 1.
 
 Quantising adds nothing to it, since the trainer computes with the same quantised values.
 """
-DRIFT_MARGIN = 4.0
-"""A stale group is allowed this many times the drift that was measured since its version."""
-CONCLUSIVE_TOLERANCE = 0.5
-"""With a wider tolerance than this, a pass says little."""
 MAX_TOKEN_DISTANCE = 2.0
 """No single token counts for more."""
-DRIFT_GROUPS = 2
-"""How many of a step's groups the drift is measured on."""
-KEPT_DRIFTS = 2000
+GROUP_TOKENS = 8192
+"""A group's samples are replayed, in a random order, until they come to this many tokens."""
+SWEEP_BYTES = 4 << 30
+"""The most host memory, over all ranks, for the KV cache of one sweep through the versions."""
+ADAPTIVE_MAX_AGE = 256
+"""The widest that an adaptive staleness bound becomes."""
+PAUSE_DIVISOR = 8
+"""After going back n versions, a busy trainer takes n / 8 steps before it audits again."""
+SPARE_VERSIONS = 2
+"""The undo log reaches past the oldest age by this much and by one such pause, since a held group goes on ageing."""
+
+# For groups that span several versions and have no marks.
+BRACKET_VERSIONS = 4
+"""How many of its versions such a group is scored at."""
+SPREAD_MARGIN = 0.5
+"""The share of the mean spread between those scores that is added to the tolerance."""
+CONCLUSIVE_SPREAD = 0.35
+"""With a wider mean spread than this, a pass says little."""
+FIRST_TOKEN_TOLERANCE = 0.5
+"""The tolerance for the samples' first tokens alone. It is wide because so few leave rounding no room to average."""
+
+Logprobs = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class _Audit:
+    """The samples that were chosen from a group, and the replays by which to judge their log-probabilities."""
+
+    samples: list[Sample]
+    replays: list[Replay]
+    """One for each sample. Without marks, one for each sample at each of the versions that are tried, in turn."""
+
+    @property
+    def oldest_version(self) -> int:
+        return min(replay.versions[0][1] for replay in self.replays)
+
+    @property
+    def tokens(self) -> int:
+        """The number of tokens that its replays put in the KV cache."""
+        prompts = len({replay.versions[0][1] for replay in self.replays})
+        return prompts * len(self.replays[0].prompt) + sum(len(replay.tokens) for replay in self.replays)
 
 
 class Auditor:
-    """Grades a group again, and recomputes its log-probabilities with the policy's present weights.
+    """Grades groups again, and recomputes their log-probabilities with the very versions that they claim.
 
-    Those may be newer than the worker's, so it also measures how far each step moves the policy, and allows for that
-    drift. The training thread calls it, between updates.
+    The tolerance is therefore the same at any age. While the run is verified it has the policy keep an undo log, by
+    which to go back to those versions. The training thread calls it, between updates.
     """
 
-    def __init__(self, policy: Policy, spec: TextSpec, token_env: TokenEnv, regrade: bool = True) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        spec: TextSpec,
+        token_env: TokenEnv,
+        undo_folder: Path,
+        max_staleness: int | None = None,
+        regrade: bool = True,
+    ) -> None:
+        """`max_staleness` is None if the bound adapts. Whatever is in `undo_folder` is deleted."""
         self._policy = policy
         self._spec = spec
         self._token_env = token_env
+        self._undo_folder = undo_folder
+        self._max_age = ADAPTIVE_MAX_AGE if max_staleness is None else max_staleness
         self._regrade = regrade
         self._version = -1
-        self._audited: list[TextGroup] = []
-        self._drift: dict[int, float] = {}
-        """How far the step that made each version moved the log-probabilities."""
-        self._scored_before_update: list[tuple[TextGroup, NDArray[np.float32]]] = []
+        self._oldest_version = -1
+        """The oldest version that the policy can go back to."""
+        self._due_at = 0
+        """The version from which a busy trainer audits again."""
+        self._rng = random.SystemRandom()  # A worker must not be able to tell which samples are replayed.
+        shutil.rmtree(undo_folder, ignore_errors=True)
+
+    @property
+    def due(self) -> bool:
+        """Whether enough steps have passed to pay for the last trip back through the versions."""
+        return self._version >= self._due_at
 
     def check(self, groups: Sequence[TextGroup]) -> list[Rejected | bool]:
-        """Return, for each group, why it is rejected or else whether its log-probabilities could be judged."""
-        results: list[Rejected | bool] = []
-        for group in groups:
+        """Return, for each group, why it is rejected or else whether its log-probabilities were judged conclusively."""
+        results: dict[int, Rejected | bool] = {}
+        audits: dict[int, _Audit] = {}
+        for index, group in enumerate(groups):
             try:
-                results.append(self._check(group))
+                self._check_masks(group)
+                self._check_rewards(group)
             except Rejected as rejected:
-                results.append(rejected)
-        self._audited = list(groups[:DRIFT_GROUPS])
-        return results
-
-    def _check(self, group: TextGroup) -> bool:
-        """Raise Rejected if a mask, reward or log-probability is false. Returns whether the last could be judged."""
-        if not self._token_env.multi_turn and not all(sample.mask.all() for sample in group.experience.samples):
-            raise Rejected(Verdict.MALFORMED, "it masks tokens, and this task has none but the model's")
-        self._check_rewards(group)
-        return self._check_logprobs(group)
+                results[index] = rejected
+                continue
+            if group.first_version == self._version:
+                results[index] = self._judge(group.experience.samples, self._policy.score(group)[None])
+            elif (audit := self._plan(group)).oldest_version >= self._oldest_version:
+                audits[index] = audit
+        token_bytes = cache_bytes_per_token(self._policy.network) * self._policy.ranks.size
+        for sweep in _sweeps(audits, SWEEP_BYTES // token_bytes):
+            results |= self._run_sweep(sweep)
+        return [results[index] if index in results else self._out_of_reach(group) for index, group in enumerate(groups)]
 
     def regraded(self, group: TextGroup) -> TextGroup:
         """Return the group with the trainer's own grades, or as it is if `env.regrade` is off. Raises Rejected."""
@@ -86,20 +148,14 @@ class Auditor:
         return replace(group, experience=replace(completions, samples=samples))
 
     def before_update(self) -> None:
-        """Score a few audited groups, which `after_update` scores again to measure the step's drift."""
-        self._scored_before_update = [(group, self._policy.score(group)) for group in self._audited]
+        """Have the policy log the coming step, so that it can be undone."""
+        self._policy.begin_undo_entry(self._undo_folder, self._version + 1)
 
     def after_update(self, version: int) -> None:
-        """Note that the weights are now `version`, and measure how far the step moved them.
-
-        The drift rests on the trainer's own figures alone, and on samples just trained on, which move the most.
-        """
-        distances = [_distance(self._policy.score(group), before) for group, before in self._scored_before_update]
-        if distances:
-            self._drift[version] = max(distances)
-        self._drift.pop(version - KEPT_DRIFTS, None)
+        """Note that the weights are now `version`. If the step was not logged, no older version is within reach."""
+        keep = self._max_age + self._max_age // PAUSE_DIVISOR + SPARE_VERSIONS
+        self._oldest_version = self._policy.commit_undo_entry(version, keep)
         self._version = version
-        self._scored_before_update = []
 
     def reference(self) -> Reference:
         """Return the likeliest tokens at the end of the spec's probe, for workers to check their engines against."""
@@ -107,6 +163,11 @@ class Auditor:
         if not values.isfinite().all():
             return []
         return [dict(zip(*row, strict=True)) for row in zip(tokens.tolist(), values.tolist(), strict=True)]
+
+    def _check_masks(self, group: TextGroup) -> None:
+        """Raise Rejected if a group masks tokens in a task whose environment writes none."""
+        if not self._token_env.multi_turn and not all(sample.mask.all() for sample in group.experience.samples):
+            raise Rejected(Verdict.MALFORMED, "it masks tokens, and this task has none but the model's")
 
     def _check_rewards(self, group: TextGroup) -> None:
         """Raise Rejected if the trainer's grader gives any sample another reward than the worker claims."""
@@ -117,21 +178,102 @@ class Auditor:
                 raise Rejected(Verdict.ENV_ERROR, "grading met its time limit on only one of two machines")
             raise Rejected(Verdict.BAD_REWARD, f"a sample claims {claimed.reward:g}, and earns {true.reward:g}")
 
-    def _check_logprobs(self, group: TextGroup) -> bool:
-        """Raise Rejected if they are further off than rounding and drift explain. False if the drift is too wide."""
-        drift = sum(self._drift.get(each, math.inf) for each in range(group.first_version + 1, self._version + 1))
-        rounding = ROUNDING_TOLERANCE / min(1.0, self._spec.temperature)
-        allowed = rounding + DRIFT_MARGIN * drift
-        if allowed >= MAX_TOKEN_DISTANCE:
+    def _plan(self, group: TextGroup) -> _Audit:
+        """Choose which of a group's samples to replay, and with which versions."""
+        completions = group.experience
+        marked = all(sample.versions for sample in completions.samples)
+        span = np.linspace(group.first_version, completions.last_version, 1 if marked else BRACKET_VERSIONS)
+        versions = sorted({round(version) for version in span.tolist()})
+        samples: list[Sample] = []
+        for sample in self._rng.sample(completions.samples, len(completions.samples)):
+            if len(versions) * sum(len(each.tokens) for each in samples) < GROUP_TOKENS:
+                samples.append(sample)
+        replays = [
+            Replay(
+                completions.prompt_tokens,
+                sample.tokens.tolist(),
+                sample.mask.tolist(),
+                list(sample.versions) if marked else [(0, version)],
+            )
+            for version in versions
+            for sample in samples
+        ]
+        return _Audit(samples, replays)
+
+    def _run_sweep(self, audits: dict[int, _Audit]) -> dict[int, Rejected | bool]:
+        """Replay some audits together, and judge each. The result is empty if they could not be replayed."""
+        oldest = min(audit.oldest_version for audit in audits.values())
+        if oldest < self._oldest_version:
+            return {}
+        self._due_at = max(self._due_at, self._version + (self._version - oldest) // PAUSE_DIVISOR)
+        scored = self._policy.replay([replay for audit in audits.values() for replay in audit.replays])
+        if scored is None:
+            self._oldest_version = self._version
+            return {}
+        remaining = iter(scored)
+        results = {}
+        for index, audit in audits.items():
+            logprobs = np.concatenate([next(remaining).numpy() for _ in audit.replays])
+            results[index] = self._judge(audit.samples, logprobs.reshape(len(audit.replays) // len(audit.samples), -1))
+        return results
+
+    def _judge(self, samples: list[Sample], scores: Logprobs) -> Rejected | bool:
+        """Compare the samples' claimed log-probabilities with the trainer's, which are [rows, tokens].
+
+        One row has the exact values. Several are the scores at some of the versions of a group that has no marks,
+        oldest first, and a claim then counts by how far it lies outside their range.
+        """
+        claims = [sample.logprobs[sample.mask] for sample in samples]
+        claimed = np.concatenate(claims)
+        scale = 1 / min(1.0, self._spec.temperature)
+        lowest, highest = scores.min(0), scores.max(0)
+        spread = _distance(lowest, highest)
+        tests = [
+            (
+                "log-probabilities",
+                _distance(claimed, claimed.clip(lowest, highest)),
+                scale * ROUNDING_TOLERANCE + SPREAD_MARGIN * spread,
+            )
+        ]
+        if len(scores) > 1:
+            # The first version drew every sample's first token, so no claim of a long span can loosen this test.
+            firsts = np.cumsum([0, *map(len, claims[:-1])])
+            distance = _distance(claimed[firsts], scores[0, firsts])
+            tests.append(("first tokens' log-probabilities", distance, scale * FIRST_TOKEN_TOLERANCE))
+        for subject, distance, allowed in tests:
+            if distance > allowed:
+                detail = f"its {subject} are {distance:.2f} nats a token off, and {allowed:.2f} is allowed"
+                return Rejected(Verdict.BAD_LOGPROBS, detail)
+        return spread <= CONCLUSIVE_SPREAD
+
+    def _out_of_reach(self, group: TextGroup) -> Rejected | bool:
+        """Decide on a group that is older than the undo log. Only the operator's own may count unchecked."""
+        if credential_of(group.worker) == OPERATOR:
             return False
-        claimed = np.concatenate([sample.logprobs[sample.mask] for sample in group.experience.samples])
-        distance = _distance(self._policy.score(group), claimed)
-        if distance > allowed:
-            detail = f"its log-probabilities are {distance:.2f} nats a token off, and {allowed:.2f} is allowed"
-            raise Rejected(Verdict.BAD_LOGPROBS, detail)
-        return allowed <= max(CONCLUSIVE_TOLERANCE, rounding)
+        detail = (
+            f"it began at version {group.first_version}, and the trainer can verify none before {self._oldest_version}"
+        )
+        if self._version - group.first_version <= self._max_age:
+            detail += ". If this recurs, free some space on the trainer's disk"
+            log.warning("A group from %s is dropped: %s.", group.worker, detail)
+        return Rejected(Verdict.STALE, detail)
 
 
-def _distance(first: NDArray[np.float32], second: NDArray[np.float32]) -> float:
+def _sweeps(audits: dict[int, _Audit], most_tokens: int) -> Iterator[dict[int, _Audit]]:
+    """Divide audits into sweeps of at most `most_tokens`, or of one audit. Those of a like age go together."""
+    sweep: dict[int, _Audit] = {}
+    tokens = 0
+    for index, audit in sorted(audits.items(), key=lambda item: item[1].oldest_version):
+        if sweep and tokens + audit.tokens > most_tokens:
+            yield sweep
+            sweep = {}
+            tokens = 0
+        sweep[index] = audit
+        tokens += audit.tokens
+    if sweep:
+        yield sweep
+
+
+def _distance(first: Logprobs, second: Logprobs) -> float:
     """Return the mean absolute difference of two sets of log-probabilities, with each token's capped."""
     return float(np.minimum(np.abs(first - second), MAX_TOKEN_DISTANCE).mean())

@@ -15,6 +15,7 @@ from russet.models.network import Network, local_shard
 from russet.models.quantising import Int8Grid
 from russet.models.tensors import copy_as_bfloat16, encode_parameter, is_quantised
 from russet.trainer.ranks import Ranks
+from russet.trainer.text.undo_log import UndoLog
 from russet.weights.planes import WeightFormat
 
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -25,8 +26,8 @@ ROUNDING_CHUNK = 1 << 22
 class MasterWeights:
     """This rank's rows of the trainable weights in float32, with their gradients, Adam's state and int8 grids.
 
-    After each change to them it writes their rounded values into the network. The trainer's thread calls every method,
-    and the publisher's thread calls `encoded` between updates.
+    After each change to them it writes their rounded values into the network, and tells its `undo_log`. The trainer's
+    thread calls every method, and the publisher's thread calls `encoded` between updates.
     """
 
     def __init__(self, network: Network, form: WeightFormat, ranks: Ranks, offload: bool) -> None:
@@ -48,6 +49,7 @@ class MasterWeights:
         }
         self._grids_before_step = self._grids
         self._stepped: list[Tensor] = []
+        self.undo_log = UndoLog(network, ranks)
         network.prepare_for_training(ranks.device, ranks.size)
         self.update_network()
         if ranks.size == 1:
@@ -145,16 +147,22 @@ class MasterWeights:
 
     def update_network(self) -> None:
         """Write the masters into the network, rounded as they are published."""
-        for name, master in self.values.items():
-            target = local_shard(self._network.parameters[name])
-            if grid := self._grids.get(name):
-                target.copy_(grid.round(master))
-            elif target.dtype == torch.bfloat16 and target.device == master.device:
-                target.copy_(master)
-            else:
-                chunks = (each.view(-1).split(ROUNDING_CHUNK) for each in (master, target))
-                for master_chunk, target_chunk in zip(*chunks, strict=True):
-                    target_chunk.copy_(master_chunk.bfloat16())
+        for name in self.values:
+            with self.undo_log.recording(name):
+                self._write_rounded(name)
+
+    def _write_rounded(self, name: str) -> None:
+        """Write one master into its parameter."""
+        master = self.values[name]
+        target = local_shard(self._network.parameters[name])
+        if grid := self._grids.get(name):
+            target.copy_(grid.round(master))
+        elif target.dtype == torch.bfloat16 and target.device == master.device:
+            target.copy_(master)
+        else:
+            chunks = (each.view(-1).split(ROUNDING_CHUNK) for each in (master, target))
+            for master_chunk, target_chunk in zip(*chunks, strict=True):
+                target_chunk.copy_(master_chunk.bfloat16())
 
     def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield each master with every parameter of the network that computes a gradient for it."""

@@ -23,6 +23,7 @@ from russet.trainer.ranks import Ranks, collective
 from russet.trainer.text.losses import LOSSES, LossInputs, kl_terms
 from russet.trainer.text.master_weights import MasterWeights
 from russet.trainer.text.packing import Example, build_examples, pack, token_count
+from russet.trainer.text.replay import Replay, Replayer, replay_versions
 from russet.weights.planes import Bits, WeightFormat
 
 log = logging.getLogger(__name__)
@@ -176,6 +177,22 @@ class Policy:
     def top_logprobs(self, tokens: list[int], positions: int, count: int) -> tuple[Tensor, Tensor]:
         """Return the log-probabilities and ids of the `count` likeliest tokens at each of the last `positions`."""
         return top_logprobs(self.network, tokens, positions, count)
+
+    @collective
+    def begin_undo_entry(self, folder: Path, version: int) -> None:
+        """Have every rank log the coming step, which makes `version`, under `folder`."""
+        self.masters.undo_log.begin(folder, version)
+
+    @collective
+    def commit_undo_entry(self, version: int, keep: int) -> int:
+        """Note that the weights are now `version`, and return the oldest version that every rank can go back to."""
+        return int(max(self.ranks.all_gather_object(self.masters.undo_log.commit(version, keep))))
+
+    @collective
+    def replay(self, replays: list[Replay]) -> list[Tensor] | None:
+        """Return each replay's log-probabilities under its own versions, or None if they cannot be computed."""
+        replayer = Replayer(self.network, replays, self._temperature, self.micro_batch_tokens)
+        return replay_versions(replayer, self.masters, self.ranks)
 
     def plane(self) -> Iterator[tuple[str, Bits]]:
         """Yield each tensor as it is published. They are encoded on the trainer's device, one parameter at a time."""

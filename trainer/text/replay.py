@@ -1,0 +1,230 @@
+"""Computing samples again as their workers did, each stretch of tokens with the version of the weights that drew it.
+
+A worker keeps its KV cache when it updates, so a token's log-probability also depends on the versions before its own.
+No single version gives it. A replay therefore goes through the versions in order, with a KV cache of its own.
+"""
+
+import itertools
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from russet.models.attention import masked_attention
+from russet.models.devices import out_of_memory
+from russet.models.network import Network
+from russet.trainer.ranks import Ranks
+from russet.trainer.text.master_weights import MasterWeights
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Replay:
+    """One sample to compute again. It holds plain lists, so that it can be sent to other ranks as JSON."""
+
+    prompt: list[int]
+    tokens: list[int]
+    mask: list[bool]
+    versions: list[tuple[int, int]]
+    """Each `VersionMark`, as a pair."""
+
+
+@dataclass(eq=False)
+class _Sequence:
+    """The inputs of a prompt, or of a sample that follows one, and the state that its layers have built so far.
+
+    The keys and values are in host memory, so the device holds only one layer's of one sequence at a time.
+    """
+
+    inputs: list[int]
+    prompt: "_Sequence | None" = None
+    targets: list[int | None] = field(default_factory=list)
+    """For each of a sample's inputs, the token that the model drew next, or None where the environment wrote it."""
+    logprobs: list[Tensor] = field(default_factory=list)
+    keys_and_values: dict[int, Tensor] = field(default_factory=dict)
+    """By layer, as [inputs, 2, key heads, dim]."""
+    conv_tails: dict[int, Tensor] = field(default_factory=dict)
+    """By layer, the last few inputs of its convolution."""
+
+    @property
+    def offset(self) -> int:
+        """The position of its first input."""
+        return len(self.prompt.inputs) if self.prompt else 0
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Some consecutive inputs of a sequence, which one version computes in one pass."""
+
+    sequence: _Sequence
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def positions(self) -> range:
+        return range(self.sequence.offset + self.start, self.sequence.offset + self.stop)
+
+
+class Replayer:
+    """Computes some replays together. The caller gives the network each of `versions` in turn, and calls `advance`.
+
+    It owns the replays' KV caches. Samples that began with the same prompt at the same version share that prompt's.
+    """
+
+    def __init__(self, network: Network, replays: Sequence[Replay], temperature: float, pass_tokens: int) -> None:
+        self._network = network
+        self._temperature = temperature
+        self._pass_tokens = pass_tokens
+        self._pieces: dict[int, list[_Piece]] = defaultdict(list)
+        self._prompts: dict[tuple[int, ...], _Sequence] = {}
+        self._samples = [self._add(replay) for replay in replays]
+        self.versions = sorted(self._pieces)
+
+    @torch.no_grad()
+    def advance(self, version: int) -> None:
+        """Compute all that `version` computed on the workers. The network must hold that version."""
+        pieces: list[_Piece] = []
+        for piece in self._pieces[version]:
+            if sum(map(len, pieces)) + len(piece) > self._pass_tokens:
+                self._run_pass(pieces)
+                pieces = []
+            pieces.append(piece)
+        self._run_pass(pieces)
+
+    def logprobs(self) -> list[Tensor]:
+        """Return the log-probabilities of each replay's own tokens, once every version has been through `advance`."""
+        return [torch.cat(sample.logprobs) for sample in self._samples]
+
+    def _add(self, replay: Replay) -> _Sequence:
+        """Make a replay's sequence, and schedule it and its prompt."""
+        # A sample's inputs begin with the prompt's last token, so that its input i predicts its token i.
+        *shared, last = replay.prompt
+        first_version = replay.versions[0][1]
+        key = (first_version, *shared)
+        if shared and key not in self._prompts:
+            self._prompts[key] = _Sequence(shared)
+            self._schedule(self._prompts[key], 0, len(shared), first_version)
+        targets = [token if own else None for token, own in zip(replay.tokens, replay.mask, strict=True)]
+        sample = _Sequence([last, *replay.tokens[:-1]], self._prompts.get(key), targets)
+        # A tool's reply enters the cache with the version that draws the next turn, so a stretch ends with its last
+        # drawn token and not at the next mark.
+        drawn = np.flatnonzero(replay.mask)
+        next_marks = [start for start, _ in replay.versions[1:]] + [len(replay.tokens)]
+        stops = (drawn[np.searchsorted(drawn, next_marks) - 1] + 1).tolist()
+        for (_, version), (start, stop) in zip(replay.versions, itertools.pairwise([0, *stops]), strict=True):
+            self._schedule(sample, start, stop, version)
+        return sample
+
+    def _schedule(self, sequence: _Sequence, start: int, stop: int, version: int) -> None:
+        """Have `version` compute these inputs of a sequence, in pieces that each fit in a pass."""
+        for first in range(start, stop, self._pass_tokens):
+            self._pieces[version].append(_Piece(sequence, first, min(stop, first + self._pass_tokens)))
+
+    def _run_pass(self, pieces: list[_Piece]) -> None:
+        """Make one forward pass over some pieces, and give each sample its new log-probabilities."""
+        network = self._network
+        rows: list[int] = []
+        targets: list[int] = []
+        counts = []
+        for piece, first_row in zip(pieces, itertools.accumulate(map(len, pieces), initial=0), strict=False):
+            following = enumerate(piece.sequence.targets[piece.start : piece.stop], first_row)
+            drawn = {row: token for row, token in following if token is not None}
+            rows += drawn.keys()
+            targets += drawn.values()
+            counts.append(len(drawn))
+
+        def compute() -> Tensor:
+            hidden = network.hidden_states(_ReplayLayout(pieces, network.device))
+            if not rows:
+                return torch.zeros(0)
+            order = torch.arange(len(rows), device=network.device)
+            return network.target_logprobs(hidden[rows], order, order.new_tensor(targets), self._temperature)
+
+        for piece, logprobs in zip(pieces, network.run_unsharded(compute).cpu().split(counts), strict=True):
+            piece.sequence.logprobs.append(logprobs)
+
+
+def replay_versions(replayer: Replayer, masters: MasterWeights, ranks: Ranks) -> list[Tensor] | None:
+    """Take the network through a replayer's versions, and return its log-probabilities. Every rank must call this.
+
+    Returns None if an undo log is damaged or the memory runs out. Either way the network ends with the present weights.
+    """
+    try:
+        for version in replayer.versions:
+            if not all(ranks.all_gather_object(masters.undo_log.move_to(version))):
+                return None
+            replayer.advance(version)
+        return replayer.logprobs()
+    except (RuntimeError, MemoryError) as error:
+        if ranks.size > 1 or not out_of_memory(error):  # One rank cannot leave a pass that the others are in.
+            raise
+        log.warning("An audit ran out of memory. If this recurs, lower train.micro_batch_tokens.")
+        return None
+    finally:
+        # Training goes on from the masters, so that it never depends on what was read from the disk.
+        masters.update_network()
+        masters.undo_log.note_restored()
+
+
+def cache_bytes_per_token(network: Network) -> int:
+    """Return the size of one token's keys and values, over all layers."""
+    projections = [each for name, each in network.parameters.items() if name.endswith("k_proj.weight")]
+    return sum(2 * each.shape[0] * each.itemsize for each in projections)
+
+
+class _ReplayLayout:
+    """The `Layout` of one pass. Each piece sees its sequence's earlier state, and adds its own to that.
+
+    Pieces are taken in order within each layer, so one may follow another piece of the same pass.
+    """
+
+    def __init__(self, pieces: list[_Piece], device: torch.device) -> None:
+        self._pieces = pieces
+        inputs = [token for piece in pieces for token in piece.sequence.inputs[piece.start : piece.stop]]
+        self.tokens = torch.tensor(inputs, device=device)
+        self.positions = torch.tensor([position for piece in pieces for position in piece.positions], device=device)
+        self._masks = [
+            torch.arange(piece.positions.stop, device=device) <= positions[:, None]
+            for piece, positions in self._split(self.positions)
+        ]
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        # Key heads are repeated because CUDA's memory-efficient kernel takes no mask with grouped heads.
+        repeats = len(query) // len(key)
+        entries = torch.stack([key, value]).permute(2, 0, 1, 3)
+        parts = zip(self._split(entries.cpu()), self._split(query.transpose(0, 1)), self._masks, strict=True)
+        outputs = []
+        for (piece, new), (_, queries), mask in parts:
+            sequence = piece.sequence
+            if layer not in sequence.keys_and_values:
+                sequence.keys_and_values[layer] = new.new_empty((len(sequence.inputs), *new.shape[1:]))
+            own = sequence.keys_and_values[layer]
+            own[piece.start : piece.stop] = new
+            before = [sequence.prompt.keys_and_values[layer]] if sequence.prompt else []
+            visible = torch.cat([part.to(query.device) for part in (*before, own[: piece.stop])])
+            keys, values = visible.permute(1, 2, 0, 3).repeat_interleave(repeats, 1)
+            outputs.append(masked_attention(queries.transpose(0, 1)[None], keys[None], values[None], mask, scale)[0])
+        return torch.cat(outputs, dim=1).transpose(0, 1)
+
+    def conv_windows(self, layer: int, values: Tensor, width: int) -> Tensor:
+        windows = []
+        for piece, new in self._split(values):
+            sequence = piece.sequence
+            previous = sequence if piece.start else sequence.prompt
+            tail = previous.conv_tails[layer] if previous else new.new_zeros((width - 1, new.shape[1]))
+            joined = torch.cat([tail, new])
+            sequence.conv_tails[layer] = joined[len(new) :].clone()
+            windows.append(joined.unfold(0, width, 1).transpose(1, 2))
+        return torch.cat(windows)
+
+    def _split(self, rows: Tensor) -> Iterator[tuple[_Piece, Tensor]]:
+        """Yield each piece with its part of a tensor that has a row for each of the pass's tokens."""
+        return zip(self._pieces, rows.split([len(piece) for piece in self._pieces]), strict=True)
