@@ -3,16 +3,17 @@
 from russet.consumers.actor import WORKLOADS
 from russet.environments.config import EnvSection
 from russet.environments.protocol import TaskInfo
-from russet.queues.compatibility import features_among
+from russet.queues.compatibility import NEWER_ENVIRONMENTS, features_among
 from russet.queues.verdicts import Verdict
 
 
 def installed_features() -> set[str]:
-    """Return the names of the workloads, spec keys and verdicts that this install knows and 0.1.0 does not."""
+    """Return the workloads, spec keys, environments and verdicts that this install knows and 0.1.0 does not."""
     return {
         *features_among(WORKLOADS, "workload="),
         *features_among(key for workload in WORKLOADS.values() for key in workload.spec.model_fields),
         *features_among(EnvSection.model_fields, "env."),
+        *features_among(NEWER_ENVIRONMENTS, "env.name="),
         *features_among(TaskInfo.model_fields, "env_info."),
         *features_among(Verdict, "verdict="),
     } - {"workload"}  # A spec counts this key by its value.

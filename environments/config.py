@@ -11,7 +11,7 @@ class EnvSection(Section):
     """Which environment the run uses, where it runs, and how it grades."""
 
     name: str
-    """The environment: `quickstart`, `gsm8k`, `math`, `search`, or your own as `module:object` or an entry point."""
+    """The environment: `quickstart`, `extract`, `gsm8k`, `math`, `search`, or your `module:object` or entry point."""
     path: str = ""
     """The folder that holds your environment's module. If empty, it is the recipe's folder or the current one."""
     url: str = ""

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Callable
 
+from russet.environments.builtin.extract import Extract
 from russet.environments.builtin.gsm8k import Gsm8k
 from russet.environments.builtin.maths import Maths
 from russet.environments.builtin.quickstart import Quickstart
@@ -16,15 +17,22 @@ from russet.errors import UserError
 
 BUILT_IN: dict[str, Callable[[EnvSection, Retriever | None], Environment]] = {
     "quickstart": lambda config, _: Quickstart(),
+    "extract": lambda config, _: Extract(),
     "gsm8k": lambda config, _: Gsm8k(config.shaping),
     "math": lambda config, _: Maths(config),
     "search": Search,
 }
+_FIRST_BUILT_IN = ("quickstart", "gsm8k", "math", "search")
+
+
+def _is_built_in(name: str) -> bool:
+    """Return whether `name` means one of russet's own. A package keeps a name that was free to take in 0.1.0."""
+    return name in _FIRST_BUILT_IN or (name in BUILT_IN and not import_target(name))
 
 
 def runs_user_code(config: EnvSection) -> bool:
     """Return whether loading this environment would run code from outside russet on this machine."""
-    return not config.url and config.name not in BUILT_IN
+    return not config.url and not _is_built_in(config.name)
 
 
 def needs_retriever(config: EnvSection) -> bool:
@@ -34,7 +42,7 @@ def needs_retriever(config: EnvSection) -> bool:
 
 def row_checker(config: EnvSection, info: TaskInfo) -> Environment:
     """Return a stand-in for a run's environment that can only check rows. It runs no user code and calls no server."""
-    environment = BUILT_IN[config.name](config, None) if config.name in BUILT_IN else Environment()
+    environment = BUILT_IN[config.name](config, None) if _is_built_in(config.name) else Environment()
     environment.info = info
     return environment
 
@@ -46,7 +54,7 @@ def load_environment(config: EnvSection, key: str | None = None, retriever: Retr
     """
     if config.url:
         return RemoteEnvironment(config, key)
-    if config.name in BUILT_IN:
+    if _is_built_in(config.name):
         return fill_task_info(BUILT_IN[config.name](config, retriever), config)
     if import_target(config.name):
         return CustomEnvironment(config)

@@ -1,8 +1,9 @@
 """Letting workers of different releases serve one run.
 
-A *feature* is anything in a run that release 0.1.0 does not know: a key of the spec, a workload or a verdict. A spec
-leaves out each newer key that is at its default, so a run that uses no feature looks the same to every release. Each
-worker lists its features in its heartbeat, and is refused by name if the spec uses one that it lacks.
+A *feature* is anything in a run that release 0.1.0 does not know: a key of the spec, a workload, a built-in
+environment or a verdict. A spec leaves out each newer key that is at its default, so a run that uses no feature looks
+the same to every release. Each worker lists its features in its heartbeat, and is refused by name if the spec uses one
+that it lacks.
 
 A new key needs no entry here, only a default that keeps 0.1.0's behaviour.
 """
@@ -14,6 +15,8 @@ from pydantic import BaseModel
 
 FIRST_RELEASE = "0.1.0"
 """The release of a worker whose heartbeat names none."""
+NEWER_ENVIRONMENTS = ("extract",)
+"""The built-in environments that were added after 0.1.0. A spec does not say which names are built in."""
 
 # What 0.1.0 knows. These lists never change.
 _SPEC_KEYS = """format run model revision files plane lora_rank lora_alpha vocabulary context stop_ids group_size

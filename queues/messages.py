@@ -10,7 +10,7 @@ import xxhash
 from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny, SerializerFunctionWrapHandler, model_serializer
 
 from russet.errors import brief
-from russet.queues.compatibility import FIRST_RELEASE, features_among, without_unused_features
+from russet.queues.compatibility import FIRST_RELEASE, NEWER_ENVIRONMENTS, features_among, without_unused_features
 from russet.queues.verdicts import Verdict
 
 FORMAT = 1
@@ -90,6 +90,9 @@ class Spec(Message):
         names = [f"workload={fields.pop('workload', self.workload)}", *fields]
         for section in ("env", "env_info"):
             names += [f"{section}.{key}" for key in fields.get(section, ())]
+        env = fields.get("env", {})
+        if env.get("name") in NEWER_ENVIRONMENTS and not env.get("url"):
+            names.append(f"env.name={env['name']}")
         return features_among(names)
 
     @model_serializer(mode="wrap")
