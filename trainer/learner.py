@@ -13,7 +13,7 @@ from russet.weights.planes import Bits
 
 @dataclass(frozen=True)
 class StepReport:
-    """What a learner measured in one step. The names are those of `StepMetrics`, which says what each means."""
+    """What a learner measured in one step. `StepMetrics` says what each field of the same name means."""
 
     tokens: int
     """The actions that had a loss: for text, tokens."""
@@ -27,6 +27,8 @@ class StepReport:
     kl: float | None = None
     step_share: float = 1.0
     kl_to_start: float | None = None
+    group_drift: Sequence[float] = ()
+    """For each group, the mean square of its actions' log importance weights. The staleness bound follows it."""
 
 
 class UnusableBatch(Exception):

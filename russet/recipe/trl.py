@@ -99,6 +99,7 @@ def read_trl(name: str, text: str) -> dict[str, Any]:
     completions = keys.number("generation_batch_size", per_device * int(os.environ.get("WORLD_SIZE", 1)))
     group_size = keys.as_number("num_generations", settings.get("rollout.group_size", 8))
     settings["train.groups_per_step"] = max(1, int(completions // max(1, group_size)))
+    settings["train.reuse"] = keys.number("num_iterations", 1)
     if keys.choice("use_peft", "false", {"true": True, "false": False}):
         settings |= {"train.lora_rank": keys.number("lora_r", 16), "train.lora_alpha": keys.number("lora_alpha", 32)}
     if functions := keys.names("reward_funcs"):

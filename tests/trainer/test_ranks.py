@@ -58,6 +58,7 @@ def test_two_ranks_give_the_one_rank_gradient_and_replay_and_their_checkpoint_re
             gradient.tokens,
             pytest.approx(gradient.grad_norm, rel=1e-3),
         )
+        assert figures["group_drift"] == pytest.approx(gradient.group_drift, rel=1e-3)
         assert (update["step_share"] < 1) == bool(setup.train.kl_budget)
 
         checkpoint = Checkpoints(folder / "checkpoints").latest()

@@ -1,4 +1,4 @@
-"""The text workload's `Learner`: one policy-gradient update for each batch."""
+"""The text workload's `Learner`: `train.reuse` policy-gradient updates for each batch."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +14,7 @@ from russet.trainer.learner import StepReport, UnusableBatch
 from russet.trainer.loop import MAX_UNUSABLE_IN_A_ROW
 from russet.trainer.schedules import learning_rate
 from russet.trainer.text.audit import Auditor
-from russet.trainer.text.policy import DoesNotFit, Policy
+from russet.trainer.text.policy import DoesNotFit, Policy, UpdateStats
 from russet.weights.planes import Bits
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,10 @@ class TextLearner:
     def step(
         self, groups: Sequence[TextGroup], steps_taken: int, version: int, before_update: Callable[[], None]
     ) -> StepReport:
-        """Compute the batch's gradient and apply it. Raises UnusableBatch if it does not fit or is not finite."""
+        """Train on a batch. Raises UnusableBatch if it does not fit, or its first gradient is not finite.
+
+        The report describes the first gradient, which is at the published weights, and the update that went furthest.
+        """
         try:
             gradient = self.policy.backward(groups, version)
         except DoesNotFit as error:
@@ -58,6 +61,8 @@ class TextLearner:
         before_update()
         # With no gradient at all, Adam's momentum would still move the weights.
         update = self.policy.update(learning_rate(self._config, steps_taken) if gradient.grad_norm else None)
+        if gradient.grad_norm:
+            update = self._reuse(groups, version, update)
         if update.step_share < 1:
             log.warning(
                 "Step %d went past train.kl_budget=%g, so only %.3g of it is kept. If that goes on, lower "
@@ -67,6 +72,25 @@ class TextLearner:
                 update.step_share,
             )
         return StepReport(**asdict(gradient), **asdict(update))
+
+    def _reuse(self, groups: Sequence[TextGroup], version: int, first: UpdateStats) -> UpdateStats:
+        """Make the rest of a batch's `train.reuse` updates, and return the one with the largest KL.
+
+        It stops once the KL budget has cut an update, or at a gradient that cannot be used. The step then stands as it
+        is: the weights have changed, so the batch can no longer be given back.
+        """
+        updates = [first]
+        while len(updates) < self._config.reuse and updates[-1].step_share == 1:
+            try:
+                gradient = self.policy.backward(groups, version)
+            except DoesNotFit as error:
+                log.warning("The batch is not reused. %s", error)
+                break
+            if not (gradient.finite and gradient.grad_norm):
+                self.policy.update(None)
+                break
+            updates.append(self.policy.update(first.learning_rate))
+        return max(updates, key=lambda update: (-update.step_share, update.kl or 0.0))
 
     def weights(self) -> Iterator[tuple[str, Bits]]:
         """Yield each tensor as it is published: the adapters alone with LoRA, and otherwise the whole model."""

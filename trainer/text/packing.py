@@ -28,6 +28,8 @@ class Example:
     """The weight of each of its tokens in the whole batch's loss, so that packing does not change the gradient."""
     fresh: bool = False
     """Whether it was sampled from the trainer's present weights."""
+    group: int = 0
+    """The index of its group in the batch."""
 
     @property
     def continuation(self) -> Continuation:
@@ -48,6 +50,7 @@ def build_examples(
     lengths = [int(sample.mask.sum()) for group in groups for sample in group.experience.samples]
     average_over = config.average_over or ("sample" if config.loss == "gspo" else "limit")
     shared_divisor = {"limit": len(lengths) * max_new_tokens, "tokens": sum(lengths)}.get(average_over)
+    batch_advantages = advantages(rewards, config.scale_rewards).tolist()
     return [
         [
             Example(
@@ -58,11 +61,12 @@ def build_examples(
                 advantage=advantage,
                 weight=1 / (shared_divisor or len(lengths) * int(sample.mask.sum())),
                 fresh=group.first_version == version,
+                group=index,
             )
             for sample, advantage in zip(group.experience.samples, group_advantages, strict=True)
             if advantage or config.kl_penalty
         ]
-        for group, group_advantages in zip(groups, advantages(rewards, config.scale_rewards).tolist(), strict=True)
+        for index, (group, group_advantages) in enumerate(zip(groups, batch_advantages, strict=True))
     ]
 
 

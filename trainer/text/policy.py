@@ -20,6 +20,7 @@ from russet.queues.text import TextGroup
 from russet.trainer.checkpoints import write_shards
 from russet.trainer.config import TrainSection
 from russet.trainer.ranks import Ranks, collective
+from russet.trainer.text.drift import drift_sums
 from russet.trainer.text.losses import LOSSES, LossInputs, kl_terms
 from russet.trainer.text.master_weights import MasterWeights
 from russet.trainer.text.packing import Example, build_examples, pack, token_count
@@ -61,6 +62,8 @@ class GradientStats:
     """The same, over the samples that were drawn from the trainer's present weights."""
     kl_to_start: float | None = None
     """The KL divergence to the starting model, if there is a KL penalty."""
+    group_drift: Sequence[float] = ()
+    """Each group's drift, over its samples that have a loss."""
 
     @property
     def finite(self) -> bool:
@@ -262,16 +265,20 @@ class Policy:
         self.network.activation_checkpointing = activation_checkpointing
         self.masters.clear_gradients()
         metric_sums = []
+        scored = []
         for first in range(0, max(1, len(micro_batches)), ranks.size):
             index = first + ranks.rank
             examples = micro_batches[index] if index < len(micro_batches) else _FILLER
             logprobs, sums = self._backward_micro_batch(examples)
             metric_sums.append(torch.stack(list(sums.values())))
+            scored.append((examples, logprobs))
             if first == 0:
                 self._keep_for_kl_check(examples, logprobs)
         grad_norm = self.masters.clip_gradients(self._config.max_grad_norm)
         totals = dict(zip(sums, ranks.all_reduce(torch.stack(metric_sums).sum(0)).tolist(), strict=True))
         tokens = max(totals["tokens"], 1)
+        groups = 1 + max((each.group for examples in micro_batches for each in examples), default=0)
+        drift, counts = ranks.all_reduce(torch.stack([drift_sums(*each, groups) for each in scored]).sum(0))
         return GradientStats(
             tokens=int(totals["tokens"]),
             loss=totals["loss"],
@@ -281,6 +288,7 @@ class Policy:
             mismatch=totals["mismatch"] / tokens,
             fresh_mismatch=totals["fresh_mismatch"] / totals["fresh_tokens"] if totals["fresh_tokens"] else None,
             kl_to_start=totals["kl_to_start"] / tokens if self._config.kl_penalty else None,
+            group_drift=(drift / counts).tolist(),
         )
 
     def _backward_micro_batch(self, examples: list[Example]) -> tuple[Tensor, dict[str, Tensor]]:
