@@ -76,6 +76,9 @@ class Actor(Protocol):
     def started(self) -> dict[int, int]:
         """Return, for each lease in progress, the version of the weights that it began with."""
 
+    def progress(self) -> dict[int, int]:
+        """Return, for each lease in progress, the actions sampled so far. The trainer waits only while that grows."""
+
     def advance(self, version: int) -> list[tuple[Record, bytes]]:
         """Do one short step of work with the weights at `version`. Returns the finished records and their arrays."""
 

@@ -6,7 +6,7 @@ import secrets
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from importlib.metadata import version as installed_version
 from typing import Any
 
@@ -78,6 +78,7 @@ class RunConnection:
             "features": sorted(self.features),
         }
         self._holding: dict[int, int | None] = {}
+        self._progress: dict[int, int] = {}
         self._new_tasks: list[Task] = []
         self._withdrawn: set[int] = set()
         self._outbox: list[tuple[Record, bytes]] = []
@@ -92,14 +93,15 @@ class RunConnection:
         self._reader.start()
         self._writer.start()
 
-    def exchange(self, started: dict[int, int]) -> tuple[list[Task], set[int]]:
-        """Note the version that each started lease began with, and return the new tasks and the withdrawn leases.
+    def exchange(self, started: dict[int, int], progress: dict[int, int]) -> tuple[list[Task], set[int]]:
+        """Note each started lease's first version and actions so far, and return the new tasks and withdrawn leases.
 
         Each call also raises the heartbeat's pulse, which shows the trainer that the loop has not hung.
         """
         self._woken.clear()
         with self._lock:
             self._pulse += 1
+            self._progress = progress
             self._holding.update({lease: version for lease, version in started.items() if lease in self._holding})
             tasks, self._new_tasks = self._new_tasks, []
             withdrawn, self._withdrawn = self._withdrawn, set()
@@ -138,12 +140,12 @@ class RunConnection:
                     self._holding.pop(record.lease, None)
             self._send_now.set()
 
-    def hand_back(self) -> set[int]:
-        """Give up every lease, and return their numbers. The run requeues their prompts and counts no attempt."""
+    def hand_back(self, only: Collection[int] | None = None) -> set[int]:
+        """Give up these leases, or all, and return their numbers. The run requeues their prompts at no cost."""
         with self._lock:
-            leases = set(self._holding)
-            self._holding = {}
-            self._new_tasks = []
+            leases = set(self._holding if only is None else only)
+            self._holding = {lease: version for lease, version in self._holding.items() if lease not in leases}
+            self._new_tasks = [task for task in self._new_tasks if task.lease not in leases]
         if leases:
             self._send_now.set()
         return leases
@@ -197,6 +199,8 @@ class RunConnection:
                 self._withdrawn.add(lease)
         if job.refusal:
             self._error = _refusal_error(job.refusal)
+        if job.notice:
+            log.warning("The run says of this worker: %s.", job.notice)
         for reason, count in reasons.items():
             log.warning("%d of this worker's prompts were withdrawn: %s.", count, reason)
 
@@ -222,6 +226,7 @@ class RunConnection:
                     **self._heartbeat_fields,
                     term=self.head.term if self.head else 0,
                     holding=self._holding,
+                    progress=self._progress,
                     last_job=self._last_job,
                     pulse=self._pulse,
                     leaving=leaving,

@@ -3,13 +3,14 @@
 from russet.consumers.actor import WORKLOADS
 from russet.environments.config import EnvSection
 from russet.environments.protocol import TaskInfo
-from russet.queues.compatibility import NEWER_ENVIRONMENTS, features_among
+from russet.queues.compatibility import NEWER_ENVIRONMENTS, PINNING, features_among
 from russet.queues.verdicts import Verdict
 
 
 def installed_features() -> set[str]:
-    """Return the workloads, spec keys, environments and verdicts that this install knows and 0.1.0 does not."""
+    """Return the workloads, spec keys, environments, verdicts and abilities that this install has and 0.1.0 lacks."""
     return {
+        PINNING,
         *features_among(WORKLOADS, "workload="),
         *features_among(key for workload in WORKLOADS.values() for key in workload.spec.model_fields),
         *features_among(EnvSection.model_fields, "env."),

@@ -19,7 +19,7 @@ from russet.consumers.settings import Settings
 from russet.consumers.weight_sync import RETRY_AFTER, WeightSync
 from russet.errors import UserError, brief
 from russet.queues.compatibility import upgrade_notice
-from russet.queues.messages import Head, Spec
+from russet.queues.messages import Head, Spec, Task
 from russet.weights.downloads import Missing, download_model_files
 from russet.weights.planes import PLANES, Mismatch
 from russet.weights.stores import StoreError
@@ -97,21 +97,25 @@ class WorkerLoop:
         """Pass tasks and weights to the actor and records to the run, for as long as the spec has this digest."""
         connection = self._connection
         prefetch = PrefetchDepth()
-        samples_by_lease: dict[int, int] = {}
+        held: dict[int, Task] = {}
         checked = False
         while self._current_head(digest):
-            tasks, withdrawn = connection.exchange(actor.started())
+            tasks, withdrawn = connection.exchange(actor.started(), actor.progress())
             self._poll_machine(actor)
             if self._paused:
                 withdrawn |= connection.hand_back()
+            if missed := [task.lease for task in tasks if task.version not in (None, sync.version)]:
+                withdrawn |= connection.hand_back(missed)
             actor.add(tasks)
             actor.cancel(withdrawn)
-            samples_by_lease.update((task.lease, task.samples) for task in tasks)
+            held.update((task.lease, task) for task in tasks)
             for lease in withdrawn:
-                samples_by_lease.pop(lease, None)
+                held.pop(lease, None)
 
             sync.paused = self._paused
-            sync.apply()
+            # A held-out prompt must be answered by its own version, however far the trainer has gone on.
+            if all(task.version is None for task in held.values()):
+                sync.apply()
             if not checked and sync.reference is not None:
                 checked = actor.self_check(sync.reference)
             slots = 0 if self._paused else prefetch.slots(actor.capacity, actor.group_size, time.monotonic())
@@ -119,7 +123,7 @@ class WorkerLoop:
 
             records = actor.advance(sync.version or 0)
             connection.send(records)
-            finished = sum(samples_by_lease.pop(record.lease, 0) for record, _ in records)
+            finished = sum(held.pop(record.lease).samples for record, _ in records if record.lease in held)
             prefetch.note_finished(finished, time.monotonic())
             if not records and actor.blocked:
                 connection.wait()
@@ -192,7 +196,7 @@ class WorkerLoop:
 
     def _idle(self) -> None:
         """Show the trainer that the loop has not hung, and wait briefly for a message."""
-        self._connection.exchange({})
+        self._connection.exchange({}, {})
         self._connection.wait()
 
     def _poll_machine(self, actor: Actor | None) -> None:

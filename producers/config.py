@@ -39,6 +39,8 @@ class QueueSection(Section):
     """A worker that sends no heartbeat for this many seconds loses its prompts to other workers."""
     stall_timeout: float = Field(300.0, ge=2)
     """A worker that makes no decoding step for this many seconds loses its prompts to other workers."""
+    max_hold: float = Field(1800.0, ge=0)
+    """The most seconds for which the trainer holds its steps for one slow group. With 0, it never waits for one."""
 
 
 class VerifySection(Section):

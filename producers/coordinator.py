@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
@@ -14,6 +13,7 @@ from russet.files.journal import Journal
 from russet.producers.dispatch.dispatcher import Dispatcher
 from russet.producers.dispatch.evaluation import EvaluationLedger
 from russet.producers.dispatch.planner import Planner
+from russet.producers.stopping import IdleTimer, StopRules, settled_ending
 from russet.queues.batches import Batch, Ending
 from russet.queues.keys import OPERATOR, credential_of
 from russet.queues.messages import Heartbeat, Job, Payload, Receipt
@@ -27,20 +27,12 @@ POLL_SECONDS = 0.2
 SUSPENDED_SECONDS = 5.0
 """A gap this long between two rounds of planning means that this process was not running."""
 READ_AT_ONCE = 64
+READ_AHEAD_BATCHES = 8
 
 Audit = Callable[[Sequence[Group]], Sequence[Rejected | bool]]
 """Verifies some groups together. Returns, for each, why it failed or else whether its pass was conclusive."""
-
-
-@dataclass(frozen=True)
-class StopRules:
-    """When a run stops waiting."""
-
-    max_idle: float
-    """Seconds without a usable group, while prompts wait, after which the run ends."""
-    evaluation_timeout: float
-    open_ended: bool
-    """The run has no prompts of its own, so running out of them does not end it."""
+OnEvaluated = Callable[[int, list[Group]], None]
+"""Receives the version of an evaluation that is over, and its answers in the order of their prompts."""
 
 
 class Coordinator:
@@ -130,6 +122,9 @@ class Coordinator:
                 "work": fleet.work.model_copy(update={"seconds": seconds}),
                 "recent": recent.summary().model_copy(update={"blamed": trust.common_failure}),
                 "invites": sorted(trust.invited),
+                "staleness": dispatcher.window.bound.summary(),
+                "awaited": sorted(dispatcher.awaited),
+                "evaluations_running": len(dispatcher.leases.evaluations),
                 "standings": [standing.model_copy() for standing in trust.standings.values()],
             }
             return self._summary.model_copy(update=live)
@@ -140,6 +135,7 @@ class Coordinator:
             self.update_summary(version=version, versions=stored)
             self._dispatcher.window.move_head(version)
             self._dispatcher.fleet.note_version(version, time.monotonic())
+            self._dispatcher.leases.unpin_before(min((each.version for each in stored), default=0))
             self._notify()
 
     # For the training thread.
@@ -153,22 +149,26 @@ class Coordinator:
         """Whether the run audits its workers' groups."""
         return self._dispatcher.trust.active
 
-    def take(self, audit: Audit) -> Batch | None:
-        """Block until a batch is ready, auditing held groups meanwhile. Returns None once the run is ending."""
+    def take(self, audit: Audit, on_evaluated: OnEvaluated) -> Batch | None:
+        """Block until a batch is ready. Returns None once the run is ending.
+
+        Meanwhile it audits the groups that are held for that, and hands over the evaluations that finish.
+        """
         dispatcher, ledger = self._dispatcher, self._dispatcher.ledger
-        idle = _IdleTimer(self._rules.max_idle)
+        idle = IdleTimer(self._rules.max_idle)
         while True:
+            self._hand_over_evaluations(on_evaluated)
             with self._lock:
                 if self._check_ended():
                     self._trainer_waiting = False
                     self.end_training()
                     return None
-                if batch := dispatcher.take():
+                if batch := dispatcher.take(time.monotonic()):
                     self._trainer_waiting = False
                     self._notify()
                     return batch
                 expecting = bool(ledger.waiting or ledger.outstanding) and dispatcher.window.head is not None
-                if idle.expired(dispatcher.usable_groups, expecting):
+                if idle.expired(dispatcher.usable_groups, expecting and not dispatcher.awaited):
                     self.end(self._idle_ending())
                 if not self._trainer_waiting:
                     self._trainer_waiting = True
@@ -190,10 +190,10 @@ class Coordinator:
                 self._dispatcher.on_audit(group, result, time.monotonic())
             self._notify()
 
-    def settle(self, batch: Batch) -> None:
-        """Count a batch as trained, and send its receipts."""
+    def settle(self, batch: Batch, drift: Sequence[float]) -> None:
+        """Count a batch as trained, send its receipts, and adapt the staleness bound to each group's `drift`."""
         with self._lock:
-            self._dispatcher.settle(batch)
+            self._dispatcher.settle(batch, drift, time.monotonic())
             self._notify()
 
     def discard(self, batch: Batch, rejected: Rejected, culprit: Group | None = None) -> None:
@@ -208,31 +208,39 @@ class Coordinator:
             self._dispatcher.end_training()
             self._notify()
 
-    def evaluate(self, version: int) -> list[Group]:
-        """Have workers answer the held-out prompts at `version`, and block until they have or time is up.
-
-        The caller must publish nothing until this returns.
-        """
-        dispatcher = self._dispatcher
-        idle = _IdleTimer(self._rules.max_idle)
-        began: float | None = None
+    def begin_evaluation(self, version: int) -> None:
+        """Have workers answer the held-out prompts at `version`, beside training. Call it before the next publish."""
         with self._lock:
-            evaluation = dispatcher.leases.evaluation = EvaluationLedger(version, self._held_out)
+            evaluation = EvaluationLedger(version, self._held_out, self._rules.evaluation_timeout)
+            self._dispatcher.leases.evaluations[version] = evaluation
             self._notify()
-            while not evaluation.done and self._may_evaluate():
-                if began is None and (evaluation.leased or evaluation.groups):
-                    began = time.monotonic()
-                # Before the first worker comes, a run with nothing to train on waits for as long as it takes.
-                expecting = bool(began or dispatcher.ledger.waiting or self._ending)
-                if idle.expired(dispatcher.usable_groups, expecting and dispatcher.window.is_published(version)):
-                    self.end(self._idle_ending())
+
+    def finish_evaluations(self, on_evaluated: OnEvaluated) -> None:
+        """At the run's end, wait for the evaluations in progress if the ending allows it, and hand them all over."""
+        dispatcher = self._dispatcher
+        idle = IdleTimer(self._rules.max_idle)
+        while True:
+            self._hand_over_evaluations(on_evaluated)
+            with self._lock:
+                allowed = self._ending and self._ending.evaluate and dispatcher.fleet.present()
+                if not (dispatcher.leases.evaluations and allowed):
                     break
-                if began and time.monotonic() - began > self._rules.evaluation_timeout:
+                published = dispatcher.window.is_published(min(dispatcher.leases.evaluations))
+                if idle.expired(dispatcher.usable_groups, published):
                     break
                 self._lock.wait(POLL_SECONDS)
-            dispatcher.end_evaluation()
-            self._notify()
-        return sorted(evaluation.groups, key=lambda group: group.prompt_id)
+        self._hand_over_evaluations(on_evaluated, unfinished_too=True)
+
+    def _hand_over_evaluations(self, on_evaluated: OnEvaluated, unfinished_too: bool = False) -> None:
+        """End the evaluations that are over, and pass each to `on_evaluated` outside the lock."""
+        leases = self._dispatcher.leases
+        with self._lock:
+            over = [each for each in leases.evaluations.values() if unfinished_too or each.is_over(time.monotonic())]
+            for evaluation in over:
+                leases.end_evaluation(evaluation)
+                self._notify()
+        for evaluation in over:
+            on_evaluated(evaluation.version, sorted(evaluation.groups, key=lambda group: group.prompt_id))
 
     def snapshot_ledger(self) -> dict[str, Any]:
         """Return the ledger as JSON for a checkpoint, once failed.jsonl on disk agrees with it."""
@@ -248,6 +256,11 @@ class Coordinator:
         """List the ids of the workers whose records should be read."""
         with self._lock:
             return [worker.id for worker in self._dispatcher.fleet.present()]
+
+    def pinned_version(self) -> int | None:
+        """Return the newest version that workers may be shown, or None if no evaluation needs them kept back."""
+        with self._lock:
+            return self._dispatcher.leases.pinned_version(self._dispatcher.window.head)
 
     def receive(self, records: Iterable[tuple[str, bytes, bytes]], heartbeats: Iterable[Heartbeat]) -> None:
         """Apply what workers have sent. Each record is its worker's id, its header and its arrays."""
@@ -306,10 +319,10 @@ class Coordinator:
         self._backlog_fault = fault
 
     def prompts_to_read(self, seconds: float) -> list[int]:
-        """List the prompts to fetch from the backlog, to keep two windows' worth queued. If none, wait a little."""
+        """List the prompts to fetch from the backlog, to keep several batches queued. If none, wait a little."""
         ledger, window = self._dispatcher.ledger, self._dispatcher.window
         with self._lock:
-            wanted = max(READ_AT_ONCE, 2 * (window.max_staleness + 1) * window.groups_per_step)
+            wanted = max(READ_AT_ONCE, READ_AHEAD_BATCHES * window.groups_per_step)
             numbers = ledger.next_to_read(min(READ_AT_ONCE, max(0, wanted - ledger.queue.fresh_count)))
             if not numbers:
                 self._lock.wait(seconds)
@@ -354,7 +367,8 @@ class Coordinator:
         dispatcher = self._dispatcher
         has_prompts = bool(dispatcher.ledger.waiting or dispatcher.ledger.outstanding)
         idle_share = dispatcher.fleet.idle_share()
-        dispatcher.recent.count_time(time.monotonic(), self._summary.activity, has_prompts, idle_share)
+        holding = bool(dispatcher.awaited)
+        dispatcher.recent.count_time(time.monotonic(), self._summary.activity, has_prompts, idle_share, holding)
 
     def _check_ended(self) -> bool:
         """End the run if it has taken its last step or settled its last prompt. Returns whether it is ending."""
@@ -363,20 +377,8 @@ class Coordinator:
         if window.taken >= window.last_step:
             self.end(Ending("finished", f"it reached train.steps={window.last_step}"))
         elif not counts.waiting and not counts.in_flight and (self._draining or not self._rules.open_ended):
-            reason = "all that was enqueued is settled" if self._draining else "its prompts are used up"
-            if counts.flat and not counts.trained:
-                reason += f", and none taught it anything: {self._stall_cause()}"
-            elif counts.failed and not counts.trained:
-                reason += ", and none could be used. failed.jsonl says why"
-            self.end(Ending("stopped" if self._draining else "finished", reason))
+            self.end(settled_ending(counts, self._draining, self._stall_cause()))
         return self._ending is not None
-
-    def _may_evaluate(self) -> bool:
-        """Whether an evaluation may go on: the run is live, or its ending allows one and there are workers."""
-        has_workers = bool(self._dispatcher.fleet.present())
-        if self._draining and not has_workers:
-            self._check_ended()
-        return self._ending is None or (self._ending.evaluate and has_workers)
 
     def _stall_cause(self) -> str:
         """Say why no usable group is coming."""
@@ -386,22 +388,5 @@ class Coordinator:
         """Return the ending of a run that has waited too long for a usable group."""
         reason = f"no usable group came for train.max_idle={self._rules.max_idle:g} s, because {self._stall_cause()}"
         # Only flat groups show that the workers would answer an evaluation.
-        answering = self._dispatcher.recent.summary().flat > 0 and self._summary.activity != "evaluating"
+        answering = self._dispatcher.recent.summary().flat > 0
         return Ending("stopped", reason, evaluate=answering and not self._redis_fault)
-
-
-class _IdleTimer:
-    """Measures how long a wait has gone on without a new usable group."""
-
-    def __init__(self, limit: float) -> None:
-        self._limit = limit
-        self._since = time.monotonic()
-        self._usable_groups = -1
-
-    def expired(self, usable_groups: int, expecting: bool) -> bool:
-        """Whether the limit has passed. The timer restarts when a group has come, or when none is expected."""
-        now = time.monotonic()
-        if usable_groups != self._usable_groups or not expecting:
-            self._since = now
-            self._usable_groups = usable_groups
-        return now - self._since > self._limit

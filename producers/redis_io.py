@@ -36,8 +36,8 @@ class HeadSource(Protocol):
     def revision(self) -> int:
         """A number that changes whenever the head should be sent again."""
 
-    def build(self) -> Head:
-        """Return the present head, with newly signed URLs."""
+    def build(self, pinned: int | None) -> Head:
+        """Return the present head, with newly signed URLs. It shows no version newer than `pinned`."""
 
 
 class RedisIO:
@@ -74,6 +74,7 @@ class RedisIO:
         self._redis_down = False
         self._backlog_down = False
         self._head_sent = -1
+        self._pin_sent: int | None = None
         self._head_due = 0.0
         self._summary_due = 0.0
         self._sending = threading.RLock()
@@ -175,10 +176,13 @@ class RedisIO:
             self._invitations.restore(self._channel.client)
             self._claimed = True
             self._head_due = 0.0
-        if now >= self._head_due or self._head.revision != self._head_sent:
+        revision = self._head.revision
+        pinned = self._coordinator.pinned_version()
+        if now >= self._head_due or (revision, pinned) != (self._head_sent, self._pin_sent):
             self._head_due = now + HEAD_RENEWAL
-            self._head_sent = self._head.revision
-            outgoing.head = self._head.build()
+            self._head_sent = revision
+            self._pin_sent = pinned
+            outgoing.head = self._head.build(pinned)
         outgoing.jobs, outgoing.receipts = self._coordinator.plan()
         if outgoing.jobs or outgoing.receipts or outgoing.head or outgoing.summary:
             self._channel.send(outgoing)

@@ -35,10 +35,15 @@ class Batch:
     """The groups of one training step."""
 
     groups: list[Group]
-    staleness: float
-    """The groups' mean age, in steps."""
+    ages: list[int]
+    """For each group, how many steps ago the weights that began it were published."""
     tally: Tally
     """Totals over these groups, and the flat ones since the batch before."""
+
+    @property
+    def staleness(self) -> float:
+        """The groups' mean age, in steps."""
+        return sum(self.ages) / len(self.ages)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ FIRST_RELEASE = "0.1.0"
 """The release of a worker whose heartbeat names none."""
 NEWER_ENVIRONMENTS = ("extract",)
 """The built-in environments that were added after 0.1.0. A spec does not say which names are built in."""
+PINNING = "pinning"
+"""The feature of a worker that keeps its weights while it holds a held-out prompt. No run requires it."""
 
 # What 0.1.0 knows. These lists never change.
 _SPEC_KEYS = """format run model revision files plane lora_rank lora_alpha vocabulary context stop_ids group_size

@@ -144,6 +144,8 @@ class Task(BaseModel):
     seed: int
     evaluation: bool = False
     """Act greedily, and ahead of other work."""
+    version: int | None = None
+    """The one version that may answer it. A worker keeps its weights while it holds such a task."""
 
 
 class Job(Message):
@@ -157,6 +159,8 @@ class Job(Message):
     """The reason for each lease that is taken back."""
     refusal: str | None = None
     """Why this worker will get no more work."""
+    notice: str | None = None
+    """Something for the worker's log, such as why it gets no prompts for now."""
 
 
 class Heartbeat(Message):
@@ -181,6 +185,8 @@ class Heartbeat(Message):
     last_job: Count = 0
     holding: dict[Count, Count | None] = Field(default_factory=dict, max_length=8192)
     """For each lease that it holds, the version that sampling began with, or None before it begins."""
+    progress: dict[Count, Count] | None = Field(None, max_length=8192)
+    """For each lease that has begun, the actions sampled so far. None from a worker that does not count them."""
     pulse: Count = 0
     """A counter that the worker's main loop raises on every turn. If it stands still, the worker has hung."""
     memory: Count | None = None

@@ -14,6 +14,8 @@ PHASES = ("training", "waiting", "idle", "evaluating", "checkpointing", "other")
 """What the trainer's time is counted under. Without a batch it is `waiting` if there are prompts, and else `idle`."""
 REWARD_REACHED = "its reward reached train.target_reward"
 """How `Summary.reason` begins for a run that has learnt its task."""
+Fate = Literal["trained", "flat", "stale", "withdrawn", "dropped"]
+"""What became of sampled tokens. `dropped` covers faulty and superseded groups, and those of lost workers."""
 
 
 class PromptCounts(BaseModel):
@@ -54,6 +56,12 @@ class WorkerSummary(BaseModel):
     """Seconds between its version being published and the worker reporting that it had loaded it."""
     seen_at: float = 0.0
     """When it was last present, in Unix time."""
+    tokens_by_fate: dict[Fate, int] = Field(default_factory=dict)
+    """The tokens that it sampled for training prompts, by what became of them."""
+    seconds_per_group: float | None = None
+    """Its recent time from a lease to its record, for a group of average length."""
+    needs_staleness: int | None = None
+    """While it is too slow to be given prompts, the `train.max_staleness` that would admit it."""
 
 
 class Standing(BaseModel):
@@ -108,6 +116,20 @@ class Work(BaseModel):
     skipped_steps: int = 0
     tokens: int = 0
     seconds: dict[str, float] = Field(default_factory=dict)
+    tokens_by_length: dict[str, dict[Fate, int]] = Field(default_factory=dict)
+    """Tokens sampled for training prompts, by fate. The key is their group's mean sample length, rounded up to a
+    power of two. An unfinished group counts at the length that it had reached."""
+
+
+class Staleness(BaseModel):
+    """The most steps old that a group may be when it is trained on, and why."""
+
+    bound: int
+    adaptive: bool
+    """Whether it follows the measured drift, as it does when `train.max_staleness` is unset."""
+    reason: str
+    drift: float | None = None
+    """The mean squared log importance weight of the oldest recent samples."""
 
 
 class Recent(BaseModel):
@@ -131,6 +153,8 @@ class Recent(BaseModel):
     """The share of that time in which the trainer waited for groups."""
     workers_idle: float = 0.0
     """The mean share of the workers that had no work."""
+    trainer_holding: float = 0.0
+    """The share of that time in which the trainer had a full batch, and held it for slower groups."""
 
 
 class StepMetrics(BaseModel):
@@ -193,6 +217,10 @@ class Summary(Message):
     invites: list[str] = Field(default_factory=list)
     standings: list[Standing] = Field(default_factory=list)
     metrics_url: str | None = None
+    staleness: Staleness | None = None
+    awaited: list[str] = Field(default_factory=list)
+    """The workers for whose groups the trainer is holding a full batch."""
+    evaluations_running: int = 0
 
     def without_trainer(self) -> "Summary":
         """Return the summary to show when no trainer is alive: a running run is interrupted, and its workers absent."""

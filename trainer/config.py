@@ -51,8 +51,8 @@ class TrainSection(Section):
     """The rank of the LoRA adapters to train. With 0, every weight is trained."""
     lora_alpha: float | None = Field(None, gt=0)
     """An adapter's output is scaled by this value divided by the rank. If unset, it is twice the rank."""
-    max_staleness: int = Field(2, ge=0, le=1000)
-    """The most steps that may pass between the weights that began a group and the step that trains on it."""
+    max_staleness: int | None = Field(None, ge=0, le=1000)
+    """The most steps old that a group may be when it is trained on. If unset, the bound follows the measured drift."""
     max_idle: float = Field(1800.0, gt=0)
     """The run ends after this many seconds with prompts waiting but no usable group, or with a failing store."""
     checkpoint_every: int = Field(25, ge=0)

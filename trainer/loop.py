@@ -35,15 +35,21 @@ class BatchSource(Protocol):
     @property
     def verifying(self) -> bool: ...
 
-    def take(self, audit: Callable[[Sequence[Group]], Sequence[Rejected | bool]]) -> Batch | None: ...
+    def take(
+        self,
+        audit: Callable[[Sequence[Group]], Sequence[Rejected | bool]],
+        on_evaluated: Callable[[int, list[Group]], None],
+    ) -> Batch | None: ...
 
     def audit_held(self, audit: Callable[[Sequence[Group]], Sequence[Rejected | bool]]) -> None: ...
 
-    def settle(self, batch: Batch) -> None: ...
+    def settle(self, batch: Batch, drift: Sequence[float]) -> None: ...
 
     def discard(self, batch: Batch, rejected: Rejected, culprit: Group | None = None) -> None: ...
 
-    def evaluate(self, version: int) -> list[Group]: ...
+    def begin_evaluation(self, version: int) -> None: ...
+
+    def finish_evaluations(self, on_evaluated: Callable[[int, list[Group]], None]) -> None: ...
 
     def end(self, ending: Ending) -> None: ...
 
@@ -77,6 +83,8 @@ class Trainer:
     def __post_init__(self) -> None:
         self.step = self.saved.step
         self.scores = list(self.saved.scores)
+        self._evaluating: dict[int, int] = {}
+        """The step of each version whose evaluation is in progress."""
         self._mid_step = False
         self._unusable_in_a_row = 0
         self._waiting_since = 0.0
@@ -96,7 +104,11 @@ class Trainer:
                 self._evaluate_if_due()
                 self._checkpoint_if_due()
         if self.coordinator.ending and self.coordinator.ending.evaluate:
-            self._evaluate()
+            self._begin_evaluation()
+        if self._evaluating:
+            self.coordinator.update_summary(activity="evaluating")
+            self.learner.rest()
+            self.coordinator.finish_evaluations(self._record_score)
 
     def checkpoint(self) -> None:
         """Save the learner and the ledger together, unless nothing has changed. Raises CheckpointFailed."""
@@ -122,7 +134,7 @@ class Trainer:
         self.coordinator.update_summary(activity="waiting for groups")
         self._waiting_since = time.monotonic()
         self.learner.rest()
-        return self.coordinator.take(audit)
+        return self.coordinator.take(audit, self._record_score)
 
     def _train_on(self, batch: Batch) -> bool:
         """Step on a batch, settle it, publish the new weights and record the metrics. False if it made no step."""
@@ -134,7 +146,7 @@ class Trainer:
             self._discard(batch, error)
             return False
         self._unusable_in_a_row = 0
-        self.coordinator.settle(batch)
+        self.coordinator.settle(batch, report.group_drift)
         self.step += 1
         version = self._publish()
         seconds = {
@@ -182,28 +194,32 @@ class Trainer:
         return version
 
     def _evaluate_if_due(self) -> None:
+        """Begin an evaluation before the first step, and at every multiple of `eval.every`."""
         if self.step == 0 or self._is_due(self.evaluation.every):
-            self._evaluate()
+            self._begin_evaluation()
 
-    def _evaluate(self) -> None:
-        """Score the held-out prompts at the present version, unless this step already has a whole score."""
-        asked = self.coordinator.held_out_count
-        if not asked or any(score.step == self.step and not score.partial for score in self.scores):
-            return
-        self.coordinator.update_summary(activity="evaluating")
-        self.learner.rest()
-        groups = list(self._regraded(self.coordinator.evaluate(self.publisher.version)))
+    def _begin_evaluation(self) -> None:
+        """Have the present version evaluated while training goes on, unless this step already has a whole score."""
+        scored = any(score.step == self.step and not score.partial for score in self.scores)
+        if self.coordinator.held_out_count and not scored and self.publisher.version not in self._evaluating:
+            self._evaluating[self.publisher.version] = self.step
+            self.coordinator.begin_evaluation(self.publisher.version)
+
+    def _record_score(self, version: int, answers: list[Group]) -> None:
+        """Score the held-out answers of an evaluation that is over, and record the score under its own step."""
+        step = self._evaluating.pop(version)
+        groups = list(self._regraded(answers))
         if not groups:
             return
         score = Score(
-            step=self.step,
-            version=self.publisher.version,
+            step=step,
+            version=version,
             score=sum(group.experience.rewards[0] for group in groups) / len(groups),
             prompts=len(groups),
-            partial=len(groups) < asked,
+            partial=len(groups) < self.coordinator.held_out_count,
         )
-        self.scores = [*(each for each in self.scores if each.step != self.step), score]
-        self.history.record_evaluation(self.step, groups)
+        self.scores = sorted([*(each for each in self.scores if each.step != step), score], key=lambda each: each.step)
+        self.history.record_evaluation(step, groups)
         self.coordinator.update_summary(eval=self.scores)
         self.on_progress(score)
 
@@ -245,5 +261,5 @@ def _step_metrics(step: int, version: int, batch: Batch, report: StepReport, sec
         tokens_per_second=round(tally.steps / sum(seconds.values()), 1),
         seconds={phase: round(value, 4) for phase, value in seconds.items()},
         prompt_ids=[group.prompt_id for group in batch.groups],
-        **asdict(report),
+        **{name: value for name, value in asdict(report).items() if name in StepMetrics.model_fields},
     )

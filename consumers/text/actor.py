@@ -120,6 +120,10 @@ class TextActor(Actor):
         """Return, for each lease whose sampling has begun, the version of the weights that it began with."""
         return self._rollouts.started()
 
+    def progress(self) -> dict[int, int]:
+        """Return, for each lease whose sampling has begun, how many tokens have been sampled for it."""
+        return self._rollouts.progress()
+
     def advance(self, version: int) -> list[tuple[Record, bytes]]:
         """Make one step of the engine, and return the record and arrays of each group that has finished."""
         return [make_record(rollout, self._digest) for rollout in self._rollouts.advance(version)]

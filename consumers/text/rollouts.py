@@ -69,10 +69,14 @@ class Rollouts:
         """Return, for each lease whose sampling has begun, the version of the weights that it began with."""
         return self._scheduler.started()
 
+    def progress(self) -> dict[int, int]:
+        """Return, for each lease whose sampling has begun, how many tokens have been sampled for it."""
+        return {lease: group.sampled for lease, group in self._groups.items() if group.sampled}
+
     def add(self, tasks: Iterable[TextTask]) -> None:
-        """Start each task's episodes. Their sampling waits for free rows, with evaluation tasks ahead of the rest."""
+        """Start each task's episodes. Their sampling waits for free rows, in the order in which they came."""
         for task in tasks:
-            self._start(task, first=task.evaluation)
+            self._start(task, first=False)
         self._thread.flush()
 
     def cancel(self, leases: Collection[int]) -> None:

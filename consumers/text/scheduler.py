@@ -27,6 +27,8 @@ class ScheduledGroup:
     first_version: int = 0
     last_version: int = 0
     """The versions of the weights that sampled its first token and its latest."""
+    sampled: int = 0
+    """Its tokens so far, over all its episodes."""
     first_turns: list["Turn"] = field(default_factory=list)
     """The turns that were submitted before the group was admitted."""
     rngs: list[np.random.Generator] = field(default_factory=list)
@@ -247,6 +249,7 @@ class Scheduler:
             turn.tokens.append(token)
             turn.logprobs.append(logprob)
             turn.group.last_version = version
+            turn.group.sampled += 1
             if len(turn.tokens) < turn.limit:
                 if not turn.stop(turn.tokens):
                     continue

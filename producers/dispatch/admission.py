@@ -3,28 +3,41 @@
 import math
 from collections import deque
 
+from russet.producers.dispatch.staleness import StalenessBound
+
 MIN_USEFUL_SHARE = 0.1
+MIN_PIPELINE_BATCHES = 3
+"""One for the trainer's next step, one being sampled, and one prefetched."""
 
 
 class AdmissionWindow:
     """Knows how stale each version is, and from that how many leases may be out.
 
-    The window is the next `max_staleness + 1` batches. Within a term each step publishes exactly one version, so a
-    version's age in steps follows from its number.
+    The window is the next `bound + 1` batches. Within a term each step publishes exactly one version, so a version's
+    age in steps follows from its number.
     """
 
-    def __init__(self, groups_per_step: int, max_staleness: int, last_step: int, taken: int) -> None:
+    def __init__(self, groups_per_step: int, bound: StalenessBound, last_step: int, taken: int) -> None:
         self.groups_per_step = groups_per_step
-        self.max_staleness = max_staleness
+        self.bound = bound
         self.last_step = last_step
         self.taken = taken
         """Batches handed to the trainer so far, over all terms."""
         self.head: int | None = None
         """The newest version that this term has published."""
+        self.step_seconds: float | None = None
+        """A moving average of how long the trainer takes for a step."""
         self._first_version: int | None = None
         self._version_at_step_zero = -taken
         self._recent: deque[bool] = deque(maxlen=max(12, 4 * groups_per_step))
         self._recent_useful = 0
+        self._pipeline = float(MIN_PIPELINE_BATCHES * groups_per_step)
+        """Under an adaptive bound, the most useful groups to have out or buffered while the trainer is busy."""
+
+    @property
+    def useful_share(self) -> float:
+        """The recent share of groups that are not flat."""
+        return max(MIN_USEFUL_SHARE, (self._recent_useful + 1) / (len(self._recent) + 1))
 
     def move_head(self, version: int) -> None:
         """Note that a version has been published."""
@@ -43,9 +56,13 @@ class AdmissionWindow:
         """Return how many steps old a group begun at `version` would be in the next batch."""
         return self.taken - (version - self._version_at_step_zero)
 
+    def steps_to_spare(self, version: int) -> int:
+        """Return how many batches after the next one could take a group begun at `version`. Negative if none can."""
+        return self.bound.steps - self.staleness(version)
+
     def too_old(self, version: int) -> bool:
-        """Whether a group begun at `version` has missed the last batch that could take it."""
-        return self.staleness(version) > self.max_staleness
+        """Whether a group begun at `version` must be dropped."""
+        return self.staleness(version) > self.bound.drop_beyond
 
     def observe(self, useful: bool) -> None:
         """Count an accepted group towards the recent share of groups that are not flat."""
@@ -54,18 +71,42 @@ class AdmissionWindow:
         self._recent_useful += useful
         self._recent.append(useful)
 
-    def lease_limit(self, version: int, buffered: int, trainer_waiting: bool) -> int:
+    def note_taken(self, buffered: int, outstanding: int, waited: bool) -> None:
+        """Count a batch as taken, and resize the pipeline. The counts are of the groups that it leaves behind.
+
+        A wide bound is there for slow workers. If the trainer is the slow side, filling the window would only age
+        every group in the buffer. So the pipeline grows to whatever is in it when the trainer has had to wait, and
+        shrinks by a quarter of a batch whenever a whole batch is left over.
+        """
+        self.taken += 1
+        batch = self.groups_per_step
+        enough = buffered + outstanding * self.useful_share + 2 * batch
+        if waited:
+            self._pipeline = max(self._pipeline, enough)
+        elif buffered >= batch:
+            self._pipeline = max(MIN_PIPELINE_BATCHES * batch, min(self._pipeline, enough) - batch / 4)
+
+    def note_step_time(self, seconds: float) -> None:
+        """Update the average time of a step."""
+        self.step_seconds = seconds if self.step_seconds is None else 0.8 * self.step_seconds + 0.2 * seconds
+
+    def lease_limit(self, version: int, buffered: int, trainer_waiting: bool, may_overbook: bool) -> int:
         """Return the most leases that may be out for a new group, begun at `version`, still to find a batch.
 
         That is the free places in the batches that it could join, divided by the share of groups that are useful,
-        since flat ones take no place. With 32 places and half of all groups flat, it is 64.
+        since flat ones take no place. The last batch's places are not divided, since a surplus there would go stale:
+        with two batches of 16 and half of all groups flat, the limit is 16 / 0.5 + 16 = 48.
+
+        With no staleness the last batch is the only one, and topping it up would take many rounds. It is then
+        overbooked while the trainer waits, if `may_overbook`.
         """
         steps_left = self.last_step - self.taken
         # A waiting trainer gets one batch to spare at the end, so that the last step waits for no particular worker.
         batches_left = steps_left + trainer_waiting if steps_left > 0 else 0
-        batches = min(self.max_staleness + 1 - self.staleness(version), batches_left)
-        places = max(0, batches * self.groups_per_step - buffered)
-        useful_share = max(MIN_USEFUL_SHARE, (self._recent_useful + 1) / (len(self._recent) + 1))
-        # A surplus for the window's last batch would go stale, so that one is overbooked only for a waiting trainer.
-        not_overbooked = 0 if trainer_waiting else min(places, self.groups_per_step)
-        return not_overbooked + math.floor((places - not_overbooked) / useful_share)
+        groups: float = min(self.steps_to_spare(version) + 1, batches_left) * self.groups_per_step
+        if self.bound.adaptive and not trainer_waiting:
+            groups = min(groups, self._pipeline)
+        places = max(0, int(groups) - buffered)
+        overbook = self.bound.steps == 0 and trainer_waiting and may_overbook
+        not_overbooked = 0 if overbook else min(places, self.groups_per_step)
+        return not_overbooked + math.floor((places - not_overbooked) / self.useful_share)

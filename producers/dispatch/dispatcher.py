@@ -1,10 +1,12 @@
 """Decides what becomes of each heartbeat, record and batch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from russet.producers.config import QueueSection
 from russet.producers.dispatch.admission import AdmissionWindow
 from russet.producers.dispatch.fleet import Fleet, Lease, WorkerState
+from russet.producers.dispatch.holds import awaited_workers
 from russet.producers.dispatch.intake import Intake, check_record
 from russet.producers.dispatch.leases import Leases
 from russet.producers.dispatch.ledger import Ledger
@@ -15,13 +17,13 @@ from russet.queues.batches import Batch, Tally
 from russet.queues.keys import credential_of
 from russet.queues.messages import MAX_WORKER_MESSAGE_BYTES, Heartbeat, Receipt, Unreadable
 from russet.queues.records import Group, Record
+from russet.queues.summary import Fate
 from russet.queues.verdicts import Rejected, Verdict
 
-SURPLUS = "its batch filled without it, and with train.max_staleness=0 no later one can take it"
-TOO_SLOW = (
-    "this worker is too slow for train.max_staleness={}, so it will get fewer prompts at once. "
-    "Raise that setting to use more of its work"
-)
+SURPLUS = "its batch filled with earlier prompts, and no later batch is within the staleness bound of {}"
+LATE = "it went past the staleness bound of {}, and had stood still or kept the trainer waiting for queue.max_hold"
+DRIFTED = "the model is changing so fast that the staleness bound has narrowed to {}"
+FATES: dict[Verdict, Fate] = {Verdict.TRAINED: "trained", Verdict.FLAT: "flat", Verdict.STALE: "stale"}
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,14 @@ class Dispatcher:
         """Groups so far that could be trained on or scored. While this grows, the run is not idle."""
         self.warnings: list[str] = []
         """Lines for the trainer's log that are not yet written."""
+        self.awaited: set[str] = set()
+        """The workers for whose groups the trainer is holding a full batch."""
         self._features = frozenset(rules.intake.spec.features)
         self._flat_since_batch = Tally()
+        self._trainer_waited = False
+        self._taken_at = 0.0
+        self._last_taken = (0, 0)
+        """The version and lease of the last group that a batch took."""
 
     # What workers send.
 
@@ -73,7 +81,8 @@ class Dispatcher:
         restarted = previous is not None and previous.boot != beat.boot
         if restarted:
             self.leases.lose_all(worker, "the worker's process died", now)
-        if previous is None or restarted or previous.pulse != beat.pulse or not worker.present:
+        pulsed = previous is None or restarted or previous.pulse != beat.pulse or not worker.present
+        if pulsed:
             worker.progressed_at = now
             worker.stalled = False
         if previous and beat.version != previous.version and beat.version in self.fleet.published_at:
@@ -86,7 +95,7 @@ class Dispatcher:
             if missing:
                 self.warnings.append(f"Worker {worker.id} is refused: {worker.upgrade_notice}")
         worker.refusal = worker.upgrade_notice or self.trust.quarantine_reason(worker.id)
-        self._reconcile_leases(worker, beat, now)
+        self._reconcile_leases(worker, beat, pulsed, now)
 
     def on_record(self, worker_id: str, header: bytes, arrays: bytes, now: float) -> None:
         """Check a record, and then accept its group, hold it for an audit, or reject it with a receipt."""
@@ -107,13 +116,11 @@ class Dispatcher:
             experience = check_record(self.rules.intake, self.spec_digest, record, arrays, lease.task)
             self._check_versions(record, lease)
         except Rejected as rejected:
+            self.leases.count_unfinished(worker, lease, "dropped")
             if record.failure and record.outage:
                 return self._postpone(worker_id, lease.id, prompt, rejected, now)
             return self._reject(worker_id, lease.id, prompt, rejected, now, false_claim=not record.failure)
-        worker.note_delivery(now - lease.issued_at)
-        steps = experience.steps
-        worker.totals.tokens += steps
-        self.fleet.work.tokens += steps
+        self.fleet.note_delivery(worker, lease, experience.steps, now)
         group = Group(prompt.id, prompt.row, experience, record.first_version, worker_id, lease.id)
         if not prompt.evaluation and self.trust.should_audit(group):
             return self.ledger.hold_for_audit(prompt, group)
@@ -127,6 +134,8 @@ class Dispatcher:
         prompt, held = self.ledger.auditing.get(group.prompt_id, (None, None))
         if not prompt or held is not group:
             return
+        if isinstance(result, Rejected):
+            self._count_tokens(group, "dropped")
         if isinstance(result, Rejected) and result.verdict in (Verdict.ENV_ERROR, Verdict.STALE):
             self.trust.note_unfinished(group.worker)
             self._postpone(group.worker, group.lease, prompt, result, now)
@@ -143,14 +152,14 @@ class Dispatcher:
         for worker in self.fleet.present():
             worker.present = credential_of(worker.id) != invite
 
-    def _reconcile_leases(self, worker: WorkerState, beat: Heartbeat, now: float) -> None:
+    def _reconcile_leases(self, worker: WorkerState, beat: Heartbeat, pulsed: bool, now: float) -> None:
         """Release the leases that a heartbeat leaves out, and tell the worker to drop any that it should not hold."""
         for lease in list(worker.leases.values()):
             if beat.leaving:
                 self.leases.release(worker, lease, "the worker left")
             elif lease.id in beat.holding:
                 version = beat.holding[lease.id]
-                lease.version = version if self.window.is_published(version) else None
+                worker.note_heartbeat_for(lease, version if self.window.is_published(version) else None, pulsed, now)
             elif lease.job <= beat.last_job or now - lease.issued_at > self.rules.queue.worker_timeout:
                 self.leases.release(worker, lease, "its job or its record was lost on the way")
         for unknown in beat.holding.keys() - worker.leases.keys():
@@ -161,14 +170,14 @@ class Dispatcher:
     def _check_versions(self, record: Record, lease: Lease) -> None:
         """Raise Rejected unless the record claims versions that its lease could have been sampled with."""
         first, last = record.first_version, record.last_version
-        evaluation = self.leases.evaluation
+        pinned = lease.prompt.evaluated_at
         if not (self.window.is_published(first) and self.window.is_published(last) and first <= last):
             raise Rejected(Verdict.WRONG_SPEC, f"versions {first} to {last} are not ones that this trainer published")
         if first < lease.min_version:  # Older weights would earn it a looser audit.
             detail = f"it claims version {first}, and its worker already held {lease.min_version}"
             raise Rejected(Verdict.WRONG_SPEC, detail)
-        if lease.prompt.evaluation and evaluation and not first == last == evaluation.version:
-            raise Rejected(Verdict.WRONG_SPEC, f"evaluation is at version {evaluation.version}, not {first}")
+        if pinned is not None and not first == last == pinned:
+            raise Rejected(Verdict.WRONG_SPEC, f"evaluation is at version {pinned}, not {first}")
 
     def _accept(self, prompt: PendingPrompt, group: Group) -> None:
         """Take in a valid group: as a held-out answer, as flat, as stale, or into the buffer for a batch."""
@@ -179,16 +188,10 @@ class Dispatcher:
         useful = group.experience.useful
         self.window.observe(useful)
         self.recent.note_accepted(group.experience)
-        worker = self.fleet.workers.get(group.worker)
-        late = self.window.too_old(group.first_version)
-        if worker and not late:
-            worker.last_timely_version = group.first_version
         if not useful:
             self._flat_since_batch.add(group.experience)
-            self._receipt(group.worker, group.lease, prompt.id, Verdict.FLAT)
-        elif late:
-            if worker and not self._is_surplus(worker, group.first_version):
-                worker.halve_allowance()
+            self._group_receipt(group, Verdict.FLAT)
+        elif self.window.too_old(group.first_version):
             self._drop_stale(prompt, group)
         else:
             self.usable_groups += 1
@@ -228,7 +231,7 @@ class Dispatcher:
         for prompt, group in self.ledger.returned():
             if party_of(group.worker) == party and prompt.id not in self.ledger.training:
                 self.ledger.give_back(prompt)
-                self._receipt(group.worker, group.lease, prompt.id, Verdict.SUPERSEDED, reason)
+                self._group_receipt(group, Verdict.SUPERSEDED, reason)
 
     # The passing of time.
 
@@ -249,6 +252,7 @@ class Dispatcher:
         for worker in self.fleet.present():
             worker.heard_at = worker.progressed_at = now
             for lease in list(worker.leases.values()):
+                lease.progressed_at = now
                 if worker.heartbeat and lease.job > worker.heartbeat.last_job:
                     self.leases.release(worker, lease, "Redis was out of reach")
 
@@ -256,46 +260,58 @@ class Dispatcher:
         """Withdraw a worker's training leases that began with weights too old for any coming batch."""
         window = self.window
         # With no staleness there is no newer version to wait for, so a lease is late before a heartbeat says so.
-        assumed = window.head if window.max_staleness == 0 else None
-        late = []
-        for lease in worker.leases.values():
+        assumed = window.head if window.bound.steps == 0 else None
+        blamed = False
+        for lease in list(worker.leases.values()):
             version = assumed if lease.version is None else lease.version
-            if version is not None and not lease.prompt.evaluation and window.too_old(version):
-                late.append((lease, self._is_surplus(worker, version)))
-        if not all(surplus for _, surplus in late):
+            if version is None or lease.prompt.evaluation or not window.too_old(version):
+                continue
+            if (version, lease.id) > self._last_taken:
+                reason = DRIFTED if window.bound.adaptive else SURPLUS
+            else:
+                reason = DRIFTED if window.bound.adaptive and lease.progressed_at >= self._taken_at else LATE
+            if reason == LATE:
+                blamed = True
+                lease.prompt.times_late = min(lease.prompt.times_late + 1, 16)
+                lease.prompt.avoid.add(worker.id)
+            self.leases.withdraw(worker, lease, reason.format(window.bound.steps), Verdict.STALE)
+        if blamed:
             worker.halve_allowance()
-        for lease, surplus in late:
-            reason = SURPLUS if surplus else TOO_SLOW.format(window.max_staleness)
-            self.leases.withdraw(worker, lease, reason, Verdict.STALE)
-
-    def _is_surplus(self, worker: WorkerState, version: int) -> bool:
-        """Whether late work is only the overbooking of a batch that its worker helped to fill, and not slowness."""
-        return self.window.max_staleness == 0 and worker.last_timely_version == version
 
     # What the trainer does.
 
-    def take(self) -> Batch | None:
-        """Return the next batch: a full one, or a partial one when nothing more can come. None if neither is ready."""
+    def take(self, now: float) -> Batch | None:
+        """Return the next batch: a full one, or a partial one when nothing more can come.
+
+        Returns None if neither is ready, or if the step must wait for slower groups. `awaited` then names the workers.
+        """
         ledger, window = self.ledger, self.window
         more_may_come = ledger.waiting or ledger.outstanding
-        if not ledger.buffered or (len(ledger.buffered) < window.groups_per_step and more_may_come):
+        ready = len(ledger.buffered) >= (window.groups_per_step if more_may_come else 1)
+        self.awaited = awaited_workers(ledger, self.fleet, window, self.rules.queue, now) if ready else set()
+        if not ready or self.awaited:
+            self._trainer_waited = True
             return None
         groups = ledger.take(window.groups_per_step)
-        staleness = sum(window.staleness(group.first_version) for group in groups) / len(groups)
+        ages = [window.staleness(group.first_version) for group in groups]
         tally, self._flat_since_batch = self._flat_since_batch, Tally()
         for group in groups:
             tally.add(group.experience)
-        window.taken += 1
-        for prompt, group in list(ledger.buffered.values()):
-            if window.too_old(group.first_version):
-                self._drop_stale(prompt, group)
-        return Batch(groups, staleness, tally)
+        window.note_taken(len(ledger.buffered), ledger.outstanding, self._trainer_waited)
+        self._trainer_waited = False
+        self._taken_at = now
+        self._last_taken = (groups[-1].first_version, groups[-1].lease)
+        self._drop_stale_buffered()
+        return Batch(groups, ages, tally)
 
-    def settle(self, batch: Batch) -> None:
-        """Count a batch's prompts as trained, and send their receipts."""
+    def settle(self, batch: Batch, drift: Sequence[float], now: float) -> None:
+        """Count a batch's prompts as trained, send their receipts, and adapt the bound to each group's `drift`."""
         self.ledger.settle()
         for group in batch.groups:
-            self._receipt(group.worker, group.lease, group.prompt_id, Verdict.TRAINED)
+            self._group_receipt(group, Verdict.TRAINED)
+        self.window.note_step_time(now - self._taken_at)
+        self.window.bound.observe(zip(batch.ages, drift, strict=False))  # A learner need not measure drift.
+        self._drop_stale_buffered()
 
     def discard(self, batch: Batch, rejected: Rejected, now: float, culprit: Group | None = None) -> None:
         """Undo `take` for a batch that made no step. The `culprit` is dropped or, if none is named, every group."""
@@ -307,30 +323,38 @@ class Dispatcher:
                 self.ledger.accept(prompt, group)
             else:
                 self.leases.charge_attempt(prompt, str(rejected), now)
-                self._receipt(group.worker, group.lease, group.prompt_id, rejected.verdict, rejected.detail)
-
-    def end_evaluation(self) -> None:
-        """Withdraw the held-out prompts that are still leased, and forget the evaluation."""
-        for worker in self.fleet.present():
-            for lease in [lease for lease in worker.leases.values() if lease.prompt.evaluation]:
-                self.leases.withdraw(worker, lease, "the evaluation ended")
-        self.leases.evaluation = None
+                self._group_receipt(group, rejected.verdict, rejected.detail)
 
     def end_training(self) -> None:
         """Issue no more training prompts, and return every one in flight to the queue."""
         self.window.last_step = self.window.taken
+        self.awaited = set()
         for worker in self.fleet.present():
             for lease in [lease for lease in worker.leases.values() if not lease.prompt.evaluation]:
                 self.leases.withdraw(worker, lease, "the run is ending")
         for prompt, group in self.ledger.returned():
             self.ledger.give_back(prompt)
-            self._receipt(group.worker, group.lease, prompt.id, Verdict.SUPERSEDED, "the run ended before its turn")
+            self._group_receipt(group, Verdict.SUPERSEDED, "the run ended before its turn")
+
+    def _drop_stale_buffered(self) -> None:
+        """Drop every buffered group that the last step, or a narrowed bound, has made too old."""
+        for prompt, group in list(self.ledger.buffered.values()):
+            if self.window.too_old(group.first_version):
+                self._drop_stale(prompt, group)
 
     def _drop_stale(self, prompt: PendingPrompt, group: Group) -> None:
         """Drop a buffered group whose weights are too old, and queue its prompt again."""
         self.ledger.give_back(prompt)
         detail = f"it began {self.window.staleness(group.first_version)} steps before the batch that it could join"
-        self._receipt(group.worker, group.lease, prompt.id, Verdict.STALE, detail)
+        self._group_receipt(group, Verdict.STALE, detail)
+
+    def _group_receipt(self, group: Group, verdict: Verdict, detail: str = "") -> None:
+        """Queue the receipt for a group that passed intake, and count what became of its tokens."""
+        self._count_tokens(group, FATES.get(verdict, "dropped"))
+        self._receipt(group.worker, group.lease, group.prompt_id, verdict, detail)
+
+    def _count_tokens(self, group: Group, fate: Fate) -> None:
+        self.fleet.count_tokens(group.worker, fate, group.experience.steps, len(group.experience.rewards))
 
     def _receipt(self, worker: str, lease: int | None, prompt: int | None, verdict: Verdict, detail: str = "") -> None:
         """Queue a receipt for a worker, and count it."""

@@ -1,4 +1,4 @@
-"""The bookkeeping of one evaluation."""
+"""The bookkeeping of evaluations, which go on while the trainer does."""
 
 from collections.abc import Sequence
 
@@ -12,20 +12,28 @@ class EvaluationLedger:
     """Tracks one pass over the held-out prompts, at one version. They are outside the run's prompt counts.
 
     It has the same methods as `Ledger` for a prompt's way out and back, so dispatch treats both alike.
+
+    Every answer must come from exactly that version, while the trainer goes on to newer ones. So workers are shown no
+    newer version until every prompt has reached a worker, and a worker keeps its weights while it holds one.
     """
 
-    def __init__(self, version: int, prompts: Sequence[tuple[Prompt, Payload]]) -> None:
+    def __init__(self, version: int, prompts: Sequence[tuple[Prompt, Payload]], timeout: float) -> None:
         self.version = version
         self.queue = PromptQueue()
         self.leased: dict[int, PendingPrompt] = {}
         self.groups: list[Group] = []
+        self.pinning = True
+        """Whether workers are still shown no newer version. Once they have been, there is no going back."""
+        self.began_at: float | None = None
+        """When its first prompt was leased."""
+        self._timeout = timeout
         for number, (row, payload) in enumerate(prompts):
-            self.queue.add(PendingPrompt(number, row, payload, evaluation=True))
+            self.queue.add(PendingPrompt(number, row, payload, evaluated_at=version))
 
-    @property
-    def done(self) -> bool:
-        """Whether every prompt has been answered or given up on."""
-        return not self.queue and not self.leased
+    def is_over(self, now: float) -> bool:
+        """Whether its time is up, or no more answers can come: none is out, and none can still be handed out."""
+        timed_out = self.began_at is not None and now - self.began_at > self._timeout
+        return timed_out or not (self.leased or (self.queue and self.pinning))
 
     def lease(self, prompt: PendingPrompt) -> None:
         """Note that a prompt from the queue has gone to a worker."""

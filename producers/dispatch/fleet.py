@@ -5,10 +5,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from russet.producers.dispatch.prompt_queue import PendingPrompt
-from russet.queues.compatibility import upgrade_notice
+from russet.producers.dispatch.speeds import Pace
+from russet.queues.compatibility import PINNING, upgrade_notice
 from russet.queues.keys import OPERATOR, credential_of
 from russet.queues.messages import Heartbeat, Receipt, Task
-from russet.queues.summary import Summary, WorkerSummary
+from russet.queues.summary import Fate, Summary, WorkerSummary
 from russet.queues.verdicts import Verdict
 
 KEPT_DEPARTED = 1000
@@ -16,6 +17,8 @@ KEPT_VERSIONS = 1000
 WORKERS_PER_INVITE = 32
 INVITED_ALLOWANCE = 8.0
 """An invited worker's first allowance, so that a stranger cannot take the whole window before returning anything."""
+MAX_REPORTED_STEPS = 1 << 24
+"""A heartbeat's count of a lease's actions is a claim, and is believed only up to this."""
 
 
 @dataclass
@@ -27,10 +30,16 @@ class Lease:
     issued_at: float
     min_version: int
     """The version that its worker held when it was issued. Its record may not claim an older one."""
+    progressed_at: float
+    """When it last advanced or, until it begins, when the work ahead of it did."""
     job: int = 0
     """The number of the job that carried it."""
     version: int | None = None
     """The version that sampling began with, once a heartbeat has said."""
+    steps: int = 0
+    """The actions sampled for it so far, by its worker's last heartbeat."""
+    held_since: float | None = None
+    """When the trainer first held a step for it."""
 
     @property
     def id(self) -> int:
@@ -57,10 +66,14 @@ class WorkerState:
     """A refusal that it has yet to be told of."""
     allowance: float = math.inf
     """How many training leases it may hold. Like TCP's congestion window, it halves on waste and regrows slowly."""
-    latency: float | None = None
-    """A moving average of the seconds from a lease to its record."""
-    last_timely_version: int | None = None
-    """The version that began its last group to arrive before it was too old."""
+    pace: Pace = field(default_factory=Pace)
+    delivered_at: float = -math.inf
+    longest_pause: float = 0.0
+    """The most seconds that one of its leases has stood still before going on."""
+    too_slow: str | None = None
+    """Why it gets no training prompts, while it is too slow for the staleness bound."""
+    notice: str | None = None
+    """Something for its log that it has yet to be told."""
 
     def __post_init__(self) -> None:
         if credential_of(self.id) != OPERATOR:
@@ -82,6 +95,17 @@ class WorkerState:
         return slots - sum(lease.task.samples for lease in self.leases.values())
 
     @property
+    def load(self) -> float:
+        """The share of its slots that its leases cover."""
+        slots = self.heartbeat.slots if self.heartbeat else 0
+        return 1 - self.free_slots / slots if slots else 1.0
+
+    @property
+    def can_pin(self) -> bool:
+        """Whether it keeps its weights while it holds a held-out prompt. A 0.1.0 worker does not."""
+        return self.heartbeat is not None and PINNING in self.heartbeat.features
+
+    @property
     def upgrade_notice(self) -> str | None:
         """Why its release cannot serve this run, and how to upgrade it. None if it can."""
         if not (self.heartbeat and self.missing_features):
@@ -92,10 +116,34 @@ class WorkerState:
         """Let it hold half as many leases, after some of its work was wasted."""
         self.allowance = max(1.0, min(self.allowance, len(self.leases) + 1) / 2)
 
-    def note_delivery(self, seconds: float) -> None:
-        """Raise its allowance a little and update its latency, after a valid record that took this long."""
+    def note_progress(self, lease: Lease, now: float) -> None:
+        """Note that a lease has advanced, which also brings forward the leases that wait behind it."""
+        self.longest_pause = max(self.longest_pause, now - lease.progressed_at)
+        lease.progressed_at = now
+        for waiting in self.leases.values():
+            if waiting.version is None:
+                waiting.progressed_at = now
+
+    def note_heartbeat_for(self, lease: Lease, version: int | None, pulsed: bool, now: float) -> None:
+        """Update a lease from the latest heartbeat, which says that it began at `version` or has not begun.
+
+        A 0.1.0 worker reports no progress for each lease, so its pulse stands in: `pulsed` is whether that moved.
+        """
+        assert self.heartbeat
+        progress = self.heartbeat.progress
+        steps = min((progress or {}).get(lease.id, 0), MAX_REPORTED_STEPS)
+        if pulsed if progress is None else steps != lease.steps:
+            self.note_progress(lease, now)
+        lease.version = version
+        lease.steps = steps
+
+    def note_delivery(self, lease: Lease, steps: int, now: float) -> None:
+        """Update its pace and raise its allowance a little, after a valid record of `steps` actions."""
+        self.note_progress(lease, now)
         self.allowance += 1 / self.allowance
-        self.latency = seconds if self.latency is None else 0.8 * self.latency + 0.2 * seconds
+        if not lease.prompt.evaluation:
+            self.pace.add(now - lease.issued_at, steps)
+            self.delivered_at = now
 
     def summary(self, unix_time: float) -> WorkerSummary:
         """Return its entry in the run's summary: a copy of its totals, with its present state."""
@@ -106,10 +154,12 @@ class WorkerState:
             "leases": len(self.leases),
             "receipts": dict(self.totals.receipts),
             "details": dict(self.totals.details),
+            "tokens_by_fate": dict(self.totals.tokens_by_fate),
         }
         if beat := self.heartbeat:
             live |= beat.model_dump(include={"name", "engine", "version", "host", "pid", "memory"})
-            live["problem"] = self.upgrade_notice or ("its decoding has stalled" if self.stalled else beat.problem)
+            stall = "its decoding has stalled" if self.stalled else None
+            live["problem"] = self.upgrade_notice or stall or beat.problem or self.too_slow
         return self.totals.model_copy(update=live)
 
 
@@ -122,10 +172,36 @@ class Fleet:
     def __init__(self, earlier: Summary) -> None:
         self.workers = {worker.id: WorkerState(worker.model_copy(deep=True)) for worker in earlier.workers}
         self.dropped: Counter[str] = Counter(earlier.dropped)
-        self.work = earlier.work.model_copy()
+        self.work = earlier.work.model_copy(deep=True)
         self.unsent_receipts: list[tuple[str, Receipt]] = []
         self.published_at: dict[int, float] = {}
         """When each recent version became the head."""
+        self._groups_delivered = 0
+        self._steps_per_group = 0.0
+
+    def note_delivery(self, worker: WorkerState, lease: Lease, steps: int, now: float) -> None:
+        """Count a valid record of `steps` actions towards its worker's speed and the run's totals."""
+        worker.note_delivery(lease, steps, now)
+        worker.totals.tokens += steps
+        self.work.tokens += steps
+        if not lease.prompt.evaluation:
+            self._groups_delivered += 1
+            self._steps_per_group += (steps - self._steps_per_group) / min(self._groups_delivered, 200)
+
+    def latency(self, worker: WorkerState) -> float | None:
+        """Return a worker's seconds from a lease to its record, for a group of average length. None if unmeasured."""
+        return worker.pace.seconds_for(self._steps_per_group)
+
+    def count_tokens(self, worker_id: str, fate: Fate, steps: int, samples: int) -> None:
+        """Count what became of a group's actions, by its worker and by the mean length of its samples."""
+        if not steps:
+            return
+        length = 1 << (math.ceil(steps / samples) - 1).bit_length()
+        counts = [self.work.tokens_by_length.setdefault(str(length), {})]
+        if worker := self.workers.get(worker_id):
+            counts.append(worker.totals.tokens_by_fate)
+        for by_fate in counts:
+            by_fate[fate] = by_fate.get(fate, 0) + steps
 
     def note_version(self, version: int, now: float) -> None:
         """Remember when a version was published, to measure how long workers take to load it."""

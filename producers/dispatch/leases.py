@@ -8,6 +8,7 @@ from russet.producers.dispatch.fleet import Fleet, Lease, WorkerState
 from russet.producers.dispatch.ledger import Ledger
 from russet.producers.dispatch.prompt_queue import CRASHES_BEFORE_SOLO, PendingPrompt
 from russet.queues.messages import TERM_SPAN
+from russet.queues.summary import Fate
 from russet.queues.verdicts import Verdict
 
 REMEMBERED_LEASES = 10_000
@@ -22,16 +23,13 @@ class Leases:
         self._config = config
         self._ledger = ledger
         self._fleet = fleet
-        self.evaluation: EvaluationLedger | None = None
-        """The evaluation in progress."""
+        self.evaluations: dict[int, EvaluationLedger] = {}
+        """The evaluations in progress, by version, oldest first."""
         self._closed: OrderedDict[int, tuple[int, Verdict, str]] = OrderedDict()
 
     def ledger_for(self, prompt: PendingPrompt) -> Ledger | EvaluationLedger:
         """Return the ledger that tracks a prompt: the run's or, for a held-out prompt, the evaluation's."""
-        if not prompt.evaluation:
-            return self._ledger
-        assert self.evaluation
-        return self.evaluation
+        return self._ledger if prompt.evaluated_at is None else self.evaluations[prompt.evaluated_at]
 
     def close(self, worker: WorkerState, lease: Lease, verdict: Verdict, detail: str) -> None:
         """End a lease, leaving its prompt to the caller. A record that still comes for it gets this verdict."""
@@ -47,24 +45,70 @@ class Leases:
         restarted = lease // TERM_SPAN < self._term
         return None, Verdict.SUPERSEDED, "the trainer restarted" if restarted else "this worker holds no such lease"
 
-    def release(self, worker: WorkerState, lease: Lease, reason: str, verdict: Verdict = Verdict.SUPERSEDED) -> None:
-        """End a lease and queue its prompt again, without costing the prompt an attempt."""
-        self.close(worker, lease, verdict, reason)
+    def release(self, worker: WorkerState, lease: Lease, reason: str) -> None:
+        """End a lease that its worker does not hold, and queue its prompt again without costing it an attempt."""
+        self.close(worker, lease, Verdict.SUPERSEDED, reason)
         self.ledger_for(lease.prompt).give_back(lease.prompt)
+        self.count_unfinished(worker, lease, "dropped")
 
     def withdraw(self, worker: WorkerState, lease: Lease, reason: str, verdict: Verdict = Verdict.SUPERSEDED) -> None:
-        """Release a lease that its worker is still at work on, and have the next job tell it to stop."""
-        self.release(worker, lease, reason, verdict)
+        """End a lease that its worker is still at work on, queue its prompt again, and tell the worker to stop."""
+        self.close(worker, lease, verdict, reason)
+        self.ledger_for(lease.prompt).give_back(lease.prompt)
+        self.count_unfinished(worker, lease, "withdrawn")
         worker.withdrawn[lease.id] = reason
         worker.totals.withdrawn += 1
         worker.totals.details["withdrawn"] = reason
         self._fleet.work.withdrawn += 1
+
+    def count_unfinished(self, worker: WorkerState, lease: Lease, fate: Fate) -> None:
+        """Count the tokens of a training lease that gave no group, as far as its worker had reported them."""
+        if not lease.prompt.evaluation:
+            self._fleet.count_tokens(worker.id, fate, lease.steps, lease.task.samples)
+
+    def pinned_version(self, head: int | None) -> int | None:
+        """Return the newest version that workers may be shown, or None if no evaluation needs them kept back.
+
+        An evaluation lets go once a newer version than its own is published, and its prompts are all with workers that
+        will keep their weights by themselves.
+        """
+        for evaluation in self.evaluations.values():
+            if evaluation.pinning and head is not None and head > evaluation.version and not evaluation.queue:
+                evaluation.pinning = not all(
+                    worker.can_pin and worker.heartbeat and lease.job <= worker.heartbeat.last_job
+                    for worker, lease in self._leases_of(evaluation)
+                )
+            if evaluation.pinning:
+                return evaluation.version
+        return None
+
+    def unpin_before(self, version: int) -> None:
+        """Stop keeping workers back at any version older than this one, since the store no longer has it."""
+        for evaluation in self.evaluations.values():
+            if evaluation.version < version:
+                evaluation.pinning = False
+
+    def end_evaluation(self, evaluation: EvaluationLedger) -> None:
+        """Withdraw the held-out prompts that are still leased, and forget the evaluation."""
+        for worker, lease in self._leases_of(evaluation):
+            self.withdraw(worker, lease, "the evaluation ended")
+        del self.evaluations[evaluation.version]
+
+    def _leases_of(self, evaluation: EvaluationLedger) -> list[tuple[WorkerState, Lease]]:
+        """List an evaluation's open leases, each with its worker."""
+        return [
+            (worker, lease)
+            for worker in self._fleet.present()
+            for lease in worker.leases.values()
+            if lease.prompt.evaluated_at == evaluation.version
+        ]
 
     def lose_all(self, worker: WorkerState, reason: str, now: float) -> None:
         """End every lease of a worker that died or hung. Each costs its prompt an attempt, since it may be to blame."""
         leases = list(worker.leases.values())
         for lease in leases:
             self.close(worker, lease, Verdict.SUPERSEDED, reason)
+            self.count_unfinished(worker, lease, "dropped")
             prompt = lease.prompt
             prompt.avoid.add(worker.id)
             if len(leases) > 1 and not prompt.solo and prompt.attempts + 1 >= self._config.max_attempts:

@@ -1,5 +1,6 @@
 """The record of where every training prompt is."""
 
+import heapq
 import itertools
 from typing import Any
 
@@ -112,12 +113,17 @@ class Ledger:
         else:
             self.queue.add(prompt, retry=True)
 
+    def next_batch(self, count: int) -> list[Group]:
+        """List up to `count` buffered groups, in the order of their versions and then of their leases."""
+        groups = (group for _, group in self.buffered.values())
+        return heapq.nsmallest(count, groups, key=lambda group: (group.first_version, group.lease))
+
     def take(self, count: int) -> list[Group]:
-        """Move up to `count` buffered groups into training, those with the oldest weights first, and return them."""
-        taken = sorted(self.buffered.values(), key=lambda each: each[1].first_version)[:count]
-        for prompt, _ in taken:
-            self.training[prompt.id] = self.buffered.pop(prompt.id)
-        return [group for _, group in taken]
+        """Move the groups that `next_batch` lists into training, and return them."""
+        groups = self.next_batch(count)
+        for group in groups:
+            self.training[group.prompt_id] = self.buffered.pop(group.prompt_id)
+        return groups
 
     def settle(self) -> None:
         """Count the prompts in training as trained."""

@@ -1,19 +1,34 @@
 """Decides which worker gets which prompt."""
 
 import itertools
+import math
 
 import xxhash
 
 from russet.producers.dispatch.dispatcher import Dispatcher
 from russet.producers.dispatch.evaluation import EvaluationLedger
 from russet.producers.dispatch.fleet import Lease, WorkerState
+from russet.producers.dispatch.holds import is_progressing
 from russet.producers.dispatch.ledger import Ledger
 from russet.producers.dispatch.prompt_queue import PendingPrompt
+from russet.producers.dispatch.speeds import Pace, bounds_needed
 from russet.queues.messages import TERM_SPAN, Job, Task
 
 OVERDUE_LATENCIES = 3
 OVERDUE_SECONDS = 10.0
 """A lease is overdue once it is this old, and has taken that many times as long as an idle worker would."""
+FAST_WITHIN = 3.0
+"""A worker counts as fast if its groups take at most this many times as long as the fastest's."""
+RETIME_AFTER = 30
+"""A worker that is too slow is given one group again, to time it anew, after this many of its own latencies."""
+PINNED_SHARE = 0.25
+"""An evaluation waits for all the fast workers to reach its version only for this share of the staleness bound."""
+MAX_LEASES = 1024
+"""The most that one worker is dealt at once, since each of its heartbeats lists them all."""
+TOO_SLOW = (
+    "it gets no prompts, since its groups take {seconds:.0f} s and would pass the staleness bound of {bound}. "
+    "train.max_staleness={needed} would admit it{or_else}"
+)
 
 AnyLedger = Ledger | EvaluationLedger
 
@@ -28,20 +43,96 @@ class Planner:
         self._dispatcher = dispatcher
         self._numbers = itertools.count(dispatcher.rules.term * TERM_SPAN + 1)
         self._unsent: dict[str, list[Lease]] = {}
+        self._fast: set[str] = set()
+        """The workers that were fast, or not yet timed, at the last `plan`."""
 
     def plan(self, now: float, trainer_waiting: bool) -> list[tuple[str, Job]]:
-        """Issue new leases, and return a job for each worker that has tasks, withdrawals or a refusal to be told of."""
+        """Issue new leases, and return a job for each worker that has tasks or anything else to be told of."""
         dispatcher = self._dispatcher
         ready = [worker for worker in dispatcher.fleet.present() if self._is_ready(worker)]
-        if evaluation := dispatcher.leases.evaluation:
-            at_version = [worker for worker in ready if worker.version == evaluation.version]
-            self._fill(evaluation, at_version, now, trainer_waiting=True)
-        self._fill(dispatcher.ledger, [worker for worker in ready if self._is_fresh(worker)], now, trainer_waiting)
+        self._judge_speeds(ready, now)
+        for evaluation in dispatcher.leases.evaluations.values():
+            self._fill_evaluation(evaluation, ready, now)
+        samplers = [worker for worker in ready if self._is_fresh(worker) and not worker.too_slow]
+        self._fill(dispatcher.ledger, samplers, now, trainer_waiting)
         return [
             (worker.id, self._next_job(worker))
             for worker in dispatcher.fleet.present()
-            if worker.withdrawn or worker.refusal or worker.id in self._unsent
+            if worker.withdrawn or worker.refusal or worker.notice or worker.id in self._unsent
         ]
+
+    def _judge_speeds(self, ready: list[WorkerState], now: float) -> None:
+        """Work out which workers are fast, and which are too slow for the staleness bound. Those are told so."""
+        dispatcher = self._dispatcher
+        bound = dispatcher.window.bound
+        timed = {}
+        for worker in ready:
+            assert worker.heartbeat
+            seconds = dispatcher.fleet.latency(worker)
+            worker.totals.seconds_per_group = seconds and round(seconds, 3)
+            if seconds is None or not worker.heartbeat.slots or worker.heartbeat.problem:
+                continue
+            if worker.too_slow and now - worker.delivered_at > RETIME_AFTER * seconds:
+                worker.pace = Pace()
+                worker.allowance = 1.0
+            else:
+                timed[worker.id] = (seconds, worker.heartbeat.slots / dispatcher.rules.intake.group_size)
+        fastest = min((seconds for seconds, _ in timed.values()), default=math.inf)
+        self._fast = {each.id for each in ready if each.id not in timed or timed[each.id][0] <= FAST_WITHIN * fastest}
+        needed = bounds_needed(dispatcher.window, timed)
+        for worker in ready:
+            worker.totals.needs_staleness = needed.get(worker.id)
+            if worker.id not in needed:
+                worker.too_slow = None
+                continue
+            or_else = (
+                ", and so may a lower train.learning_rate" if bound.adaptive else ", and so may leaving that unset"
+            )
+            reason = TOO_SLOW.format(
+                seconds=timed[worker.id][0], bound=bound.steps, needed=needed[worker.id], or_else=or_else
+            )
+            if not worker.too_slow:
+                worker.notice = reason
+                dispatcher.warnings.append(f"Worker {worker.id} is too slow: {reason}.")
+            worker.too_slow = reason
+
+    def _fill_evaluation(self, evaluation: EvaluationLedger, ready: list[WorkerState], now: float) -> None:
+        """Lease an evaluation's waiting prompts to the fast workers that hold its version.
+
+        The whole fleet is kept at that version until the last prompt is leased. So once the trainer has published a
+        newer one, the rest go out at once, to wait on the workers. A 0.1.0 worker would keep the fleet back until it
+        had answered, so it is asked only if no other can be.
+        """
+        window = self._dispatcher.window
+        able = [worker for worker in ready if worker.heartbeat and worker.heartbeat.slots]
+        fast = [worker for worker in able if worker.id in self._fast]
+        wanted = [worker for worker in fast if worker.can_pin] or (fast if evaluation.pinning else [])
+        evaluators = [worker for worker in wanted if worker.version == evaluation.version]
+        overtaken = window.head is not None and window.head > evaluation.version
+        urgent = overtaken and window.staleness(evaluation.version) > window.bound.steps * PINNED_SHARE
+        if urgent and not evaluators:
+            stand_ins = (worker for worker in able if worker.can_pin and not worker.too_slow)
+            evaluators = [worker for worker in stand_ins if worker.version == evaluation.version]
+        self._fill(evaluation, evaluators, now, trainer_waiting=True)
+        if urgent or (overtaken and evaluators == wanted):
+            self._deal_by_speed(evaluation, [worker for worker in evaluators if worker.can_pin], now)
+        if evaluation.began_at is None and evaluation.leased:
+            evaluation.began_at = now
+
+    def _deal_by_speed(self, evaluation: EvaluationLedger, workers: list[WorkerState], now: float) -> None:
+        """Lease all of an evaluation's prompts, beyond the workers' slots, each to the one that would finish first."""
+        ready_ids = {worker.id for worker in workers}
+        timed = all(worker.totals.seconds_per_group for worker in workers)
+
+        def backlog(worker: WorkerState) -> float:
+            return worker.load * ((worker.totals.seconds_per_group or 0.0) if timed else 1.0)
+
+        while workers := [worker for worker in workers if len(worker.leases) < MAX_LEASES]:
+            worker = min(workers, key=backlog)
+            if prompt := evaluation.queue.pop(worker.id, ready_ids, now):
+                self._lease(evaluation, worker, prompt, now)
+            else:
+                workers.remove(worker)
 
     def _is_ready(self, worker: WorkerState) -> bool:
         """Whether a worker has this run's spec and this term's weights, and is neither hung nor refused."""
@@ -57,13 +148,13 @@ class Planner:
 
     def _is_fresh(self, worker: WorkerState) -> bool:
         """Whether a group begun with this worker's weights could still join a batch."""
-        return worker.version is not None and not self._dispatcher.window.too_old(worker.version)
+        return worker.version is not None and self._dispatcher.window.steps_to_spare(worker.version) >= 0
 
     def _fill(self, ledger: AnyLedger, ready: list[WorkerState], now: float, trainer_waiting: bool) -> None:
         """Lease one ledger's waiting prompts to these workers, the least loaded first."""
         ready_ids = {worker.id for worker in ready}
         workers = [worker for worker in ready if not any(lease.prompt.solo for lease in worker.leases.values())]
-        workers.sort(key=lambda worker: len(worker.leases))
+        workers.sort(key=lambda worker: (worker.load, worker.totals.seconds_per_group or 0.0))
         # Each solo prompt reserves a worker, which gets nothing else until it is empty and can take it.
         for prompt in ledger.queue.due_solos(now):
             if reserved := next((worker for worker in workers if prompt.may_go_to(worker.id, ready_ids)), None):
@@ -90,26 +181,38 @@ class Planner:
             workers = served
 
     def _withdraw_overdue(self, ledger: AnyLedger, idle: list[WorkerState], now: float) -> None:
-        """Take back the leases that one of these idle workers would long since have finished, so that it can."""
-        latencies = [worker.latency for worker in idle if worker.latency is not None]
+        """Take back the leases that one of these idle workers would long since have finished, so that it can.
+
+        A group that is making progress stays. A held-out prompt moves only while the trainer has published
+        nothing newer, since after that the idle worker may be about to leave its version.
+        """
+        dispatcher = self._dispatcher
+        if isinstance(ledger, EvaluationLedger) and dispatcher.window.head != ledger.version:
+            return
+        latencies = [dispatcher.fleet.latency(worker) or 0.0 for worker in idle if worker.totals.tokens]
         if not latencies:
             return
         overdue_before = now - max(OVERDUE_SECONDS, OVERDUE_LATENCIES * min(latencies))
-        leases = self._dispatcher.leases
-        for worker in self._dispatcher.fleet.present():
+        for worker in dispatcher.fleet.present():
             for lease in list(worker.leases.values()):
                 prompt = lease.prompt
-                if leases.ledger_for(prompt) is ledger and lease.issued_at < overdue_before and not prompt.reassigned:
+                if dispatcher.leases.ledger_for(prompt) is not ledger or lease.issued_at >= overdue_before:
+                    continue
+                advancing = lease.version is not None and is_progressing(worker, lease, dispatcher.rules.queue, now)
+                if not prompt.reassigned and not advancing:
                     prompt.reassigned = True
                     prompt.avoid.add(worker.id)
-                    leases.withdraw(worker, lease, "the trainer was waiting, and a faster worker was idle")
+                    dispatcher.leases.withdraw(worker, lease, "the trainer was waiting, and a faster worker was idle")
 
     def _has_room(self, ledger: AnyLedger, worker: WorkerState, trainer_waiting: bool) -> bool:
         """Whether the worker's slots and allowance, and the admission window, all allow it one more lease."""
         if isinstance(ledger, EvaluationLedger):
             return worker.free_slots >= 1
         assert worker.version is not None
-        limit = self._dispatcher.window.lease_limit(worker.version, len(ledger.buffered), trainer_waiting)
+        # Only a fast worker's time is spent on a lease that may turn out to be surplus.
+        limit = self._dispatcher.window.lease_limit(
+            worker.version, len(ledger.buffered), trainer_waiting, may_overbook=worker.id in self._fast
+        )
         return (
             ledger.outstanding < limit
             and len(worker.leases) + 1 <= worker.allowance
@@ -126,9 +229,10 @@ class Planner:
             samples=1 if prompt.evaluation else rules.intake.group_size,
             seed=xxhash.xxh3_64_intdigest(f"{rules.seed} {number}".encode()) >> 11,  # 53 bits, as JSON holds exactly.
             evaluation=prompt.evaluation,
+            version=prompt.evaluated_at,
             **prompt.payload,
         )
-        lease = worker.leases[number] = Lease(prompt, task, now, worker.version or 0)
+        lease = worker.leases[number] = Lease(prompt, task, now, worker.version or 0, progressed_at=now)
         ledger.lease(prompt)
         self._unsent.setdefault(worker.id, []).append(lease)
 
@@ -142,9 +246,11 @@ class Planner:
             tasks=[lease.task for lease in leases],
             withdrawn=worker.withdrawn,
             refusal=worker.refusal,
+            notice=worker.notice,
         )
         for lease in leases:
             lease.job = job.number
         worker.withdrawn = {}
         worker.refusal = None
+        worker.notice = None
         return job

@@ -17,7 +17,8 @@ class PendingPrompt:
     id: int
     row: Prompt
     payload: Payload
-    evaluation: bool = False
+    evaluated_at: int | None = None
+    """For a held-out prompt, the version that must answer it."""
     attempts: int = 0
     """Failed attempts so far."""
     crashes: int = 0
@@ -28,6 +29,13 @@ class PendingPrompt:
     """Workers that have failed it. It returns to one only if there is no other."""
     reassigned: bool = False
     """It has been taken from a slow worker once, and will not be again."""
+    times_late: int = 0
+    """How often its lease has been withdrawn for going stale. The trainer waits longer for it each time."""
+
+    @property
+    def evaluation(self) -> bool:
+        """Whether it is a held-out prompt."""
+        return self.evaluated_at is not None
 
     @property
     def solo(self) -> bool:

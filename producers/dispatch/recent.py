@@ -36,6 +36,7 @@ class RecentStats:
         # Exponentially decayed seconds.
         self._observed = 0.0
         self._trainer_waiting = 0.0
+        self._trainer_holding = 0.0
         self._workers_idle = 0.0
 
     def note_accepted(self, experience: Experience) -> None:
@@ -50,8 +51,13 @@ class RecentStats:
         """Remember a group that was not counted."""
         self._groups.append(_GroupStats(verdict))
 
-    def count_time(self, now: float, activity: Activity, has_prompts: bool, idle_share: float | None) -> None:
-        """Put the time since the last call down to `activity`. `idle_share` is None when no worker is ready."""
+    def count_time(
+        self, now: float, activity: Activity, has_prompts: bool, idle_share: float | None, holding: bool
+    ) -> None:
+        """Put the time since the last call down to `activity`.
+
+        `idle_share` is None when no worker is ready. `holding` is whether a full batch waits for slower groups.
+        """
         elapsed = 0.0 if self._counted_until is None else now - self._counted_until
         self._counted_until = now
         phase = _phase_of(activity, has_prompts)
@@ -61,6 +67,7 @@ class RecentStats:
             weight = DECAY_SECONDS * (1 - decay)
             self._observed = decay * self._observed + weight
             self._trainer_waiting = decay * self._trainer_waiting + weight * (phase == "waiting")
+            self._trainer_holding = decay * self._trainer_holding + weight * holding
             self._workers_idle = decay * self._workers_idle + weight * idle_share
 
     def summary(self) -> Recent:
@@ -76,6 +83,7 @@ class RecentStats:
             mismatch=self.mismatch,
             seconds=self._observed,
             trainer_waiting=self._trainer_waiting / self._observed if self._observed else 0.0,
+            trainer_holding=self._trainer_holding / self._observed if self._observed else 0.0,
             workers_idle=self._workers_idle / self._observed if self._observed else 0.0,
         )
 

@@ -45,7 +45,7 @@ FIXED_KEYS = (
 )
 """The keys that a run cannot change once it has begun."""
 
-VALUES_IN_0_1_0: Settings = {"train.reuse": 1}
+VALUES_IN_0_1_0: Settings = {"train.reuse": 1, "queue.max_hold": 0.0}
 """For each key added after 0.1.0, the value that behaves as 0.1.0 did, even if that is also its default.
 
 A run whose record lacks the key resumes with this value. A test fails for a new key that is not listed here.

@@ -10,6 +10,9 @@ from russet.run.preflight import Plan
 from russet.weights.chain import BaseWeights, StoredObject, model_key
 from russet.weights.stores import Store, open_store
 
+KEPT_REFERENCES = 1000
+"""Versions. An evaluation can keep workers at an older version than the newest, and they need its reference."""
+
 
 def published_index(plan: Plan) -> PublishedIndex | None:
     """Return the store's copy of the index that workers search, or None if they search none themselves."""
@@ -47,7 +50,7 @@ class HeadWriter:
     def set_version(self, version: int, objects: list[StoredObject]) -> None:
         """Point workers at a version that is now in the store. `objects` is every anchor and delta retained."""
         with self._lock:
-            self._references = {each: kept for each, kept in self._references.items() if each >= version}
+            self._references.pop(version - KEPT_REFERENCES, None)
             self._objects = objects
             self._update(version=version, reference=self._references.get(version, []))
 
@@ -56,10 +59,12 @@ class HeadWriter:
         with self._lock:
             self._update(state=ending.state, reason=ending.reason)
 
-    def build(self) -> Head:
-        """Return the head, with newly signed URLs."""
+    def build(self, pinned: int | None = None) -> Head:
+        """Return the head, with newly signed URLs. It shows no version newer than `pinned`."""
         with self._lock:
             head, objects = self._head, self._objects
+            if pinned is not None and head.version is not None and pinned < head.version:
+                head = head.model_copy(update={"version": pinned, "reference": self._references.get(pinned, [])})
         keys = [*map(model_key, head.spec.files), *(each.key for each in objects)]
         if head.base:
             keys.append(BaseWeights.model_validate(head.base).key)

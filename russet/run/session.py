@@ -22,15 +22,17 @@ from russet.monitoring.exporter import TRAINER_ADDRESS, serve_metrics
 from russet.monitoring.notify import Notifier
 from russet.monitoring.progress import Progress
 from russet.monitoring.trackers import Trackers
-from russet.producers.coordinator import Coordinator, StopRules
+from russet.producers.coordinator import Coordinator
 from russet.producers.dispatch.admission import AdmissionWindow
 from russet.producers.dispatch.dispatcher import Dispatcher, DispatchRules
 from russet.producers.dispatch.fleet import Fleet
 from russet.producers.dispatch.ledger import Ledger, LedgerSnapshot
+from russet.producers.dispatch.staleness import StalenessBound
 from russet.producers.dispatch.trust import Trust
 from russet.producers.invitations import Invitations
 from russet.producers.prompts.sources import has_own_prompts
 from russet.producers.redis_io import RedisIO
+from russet.producers.stopping import StopRules
 from russet.queues.batches import Ending
 from russet.queues.client_channel import snapshot
 from russet.queues.connection import connect
@@ -185,11 +187,12 @@ class Session:
         ledger = LedgerSnapshot.model_validate(start.ledger)
         if ledger.cursor > len(plan.backlog):
             raise UserError(f"{plan.store} lacks some of this run's prompts. Restore its backlog folder from a copy.")
+        bound = StalenessBound(recipe.train.max_staleness, earlier.staleness)
         dispatcher = Dispatcher(
             DispatchRules(self._term, recipe.seed, recipe.queue, self._workload.intake),
             Ledger(ledger, len(plan.backlog)),
             Fleet(earlier),
-            AdmissionWindow(recipe.train.groups_per_step, recipe.train.max_staleness, recipe.train.steps, start.step),
+            AdmissionWindow(recipe.train.groups_per_step, bound, recipe.train.steps, start.step),
             Trust(recipe.verify, earlier.standings),
         )
         summary = Summary(

@@ -6,6 +6,7 @@ from russet.producers.dispatch.dispatcher import Dispatcher, DispatchRules
 from russet.producers.dispatch.fleet import Fleet
 from russet.producers.dispatch.ledger import Ledger, LedgerSnapshot
 from russet.producers.dispatch.planner import Planner
+from russet.producers.dispatch.staleness import StalenessBound
 from russet.producers.dispatch.trust import Trust
 from russet.queues.messages import Heartbeat
 from russet.queues.summary import Summary
@@ -49,9 +50,9 @@ class ScriptedWorker:
         self.run.dispatcher.on_heartbeat(beat, self.run.now)
 
     def receive(self, job):
-        """Take a job's tasks and withdrawals. Their reasons, and any refusal, go in `told`."""
+        """Take a job's tasks and withdrawals. Their reasons, and any refusal or notice, go in `told`."""
         self.last_job = job.number
-        self.told += [job.refusal] if job.refusal else []
+        self.told += [text for text in (job.refusal, job.notice) if text]
         for task in job.tasks:
             self.tasks[task.lease] = task
             self.began[task.lease] = self.version
@@ -91,7 +92,7 @@ class VirtualRun:
         self.history = []
         self.ledger = Ledger(snapshot or LedgerSnapshot(), prompts)
         self.fleet = Fleet(Summary(run="test"))
-        self.window = AdmissionWindow(per_step, staleness, 10**6, step)
+        self.window = AdmissionWindow(per_step, StalenessBound(staleness), 10**6, step)
         self.window.move_head(version)
         rules = DispatchRules(term, 0, QueueSection(**queue), TextIntake(spec, tokenise=None))
         self.dispatcher = Dispatcher(rules, self.ledger, self.fleet, self.window, Trust(VerifySection()))
@@ -113,10 +114,10 @@ class VirtualRun:
             if delivered and job.boot == str(self.workers[name].boot):
                 self.workers[name].receive(job)
 
-    def step(self, *following):
+    def step(self, *following, drift=0.0):
         """Train a batch if there is one, and let these workers load the new version."""
-        if batch := self.dispatcher.take():
-            self.dispatcher.settle(batch)
+        if batch := self.dispatcher.take(self.now):
+            self.dispatcher.settle(batch, [drift] * len(batch.groups), self.now)
             self.history += [group.prompt_id for group in batch.groups]
             self.window.move_head(self.window.head + 1)
         for worker in following:
