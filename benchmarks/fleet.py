@@ -1,54 +1,132 @@
-"""Trained groups a second from 16 simulated workers, against the sum of their speeds.
+"""How much of what a slow, uneven fleet could sample is trained on, by the real dispatch logic on a virtual clock.
 
-Their speeds differ tenfold, and four leave on the way. A step is 48 groups, at the default train.max_staleness.
+The 14 workers take 1 to 10 minutes for a group of the mean length, and decode 1 to 8 groups at once. Three leave on
+the way. The recipe is the default one, and the policy drifts as drift.json says that a real model did. `ratio` is the
+tokens that were trained on or flat, over those that the fleet could have sampled if it were never idle.
 """
 
-import logging
+import json
+import math
 import random
-import time
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
 
 from benchmarks.compare import parser_for, report
-from benchmarks.rig import tiny_run
-from benchmarks.simulated import Simulated
-from tests.support.runs import until
+from benchmarks.virtual_fleet import FleetRun, Machine
+from russet.trainer.config import TrainSection
 
-WORKERS, LEAVERS, BATCH, FASTEST = 16, 4, 48, 0.2
+WORKERS = 14
+LEAVERS = 3
+FASTEST = 60.0
+BATCH_SIZES = (8, 16, 48)
 
 
-def one_round(seed: int, seconds: float) -> tuple[float, float, float]:
-    """Trained and possible groups a second, from one step to a later one; and the share that was wasted."""
-    with tiny_run() as run:
-        run.env["OMP_NUM_THREADS"] = "1"
-        run.train("--workers", 0, data__path=run.prompts(1000), data__epochs=1000, train__groups_per_step=BATCH)
-        url, name = (run.worker_env()[key] for key in ("RQ_REDIS_URL", "RUSSET_RUN"))
-        run.wait_for(lambda summary: summary.versions)
-        crowd = [Simulated(url, name, f"w{n}", FASTEST * 10 ** (n / (WORKERS - 1))) for n in range(WORKERS)]
+def measured_drift(learning_rate: float) -> Callable[[int], float]:
+    """Return drift as a function of age, from `benchmarks.drift`'s figures for the nearest learning rate.
 
-        def after_next_step() -> tuple[float, int]:
-            steps = len(run.rows("metrics.jsonl"))
-            until(lambda: len(run.rows("metrics.jsonl")) > steps)
-            return time.monotonic(), sum(row["groups"] for row in run.rows("metrics.jsonl"))
+    Between the measured ages it is a power law. Past the last, it goes on with the last power, and at least linearly.
+    """
+    table = json.loads(Path(__file__).with_name("drift.json").read_text())
+    by_age = table[min(table, key=lambda rate: abs(math.log(float(rate) / learning_rate)))]
+    ages, drifts = np.log([(int(age), drift) for age, drift in by_age.items()]).T
+    power = max(1.0, (drifts[-1] - drifts[-2]) / (ages[-1] - ages[-2]))
 
-        run.wait_for(lambda summary: summary.steps >= 2)
-        (began, before), left = after_next_step(), {}
-        for worker in random.Random(seed).sample(crowd, LEAVERS):
-            time.sleep(seconds / (LEAVERS + 1))
-            left[worker] = time.monotonic()
-            worker.leave()
-        time.sleep(max(0.0, began + seconds - time.monotonic()))
-        (ended, after), summary = after_next_step(), run.summary()
-        for worker in crowd:
-            worker.leave(wait=False)
-    possible = sum((left.get(worker, ended) - began) / worker.seconds for worker in crowd)
-    wasted = sum(summary.dropped.values()) + summary.work.withdrawn
-    return (after - before) / (ended - began), possible / (ended - began), wasted / (wasted + summary.work.trained)
+    def drift(age: int) -> float:
+        log_age = math.log(max(age, 1))
+        return math.exp(np.interp(log_age, ages, drifts) + power * max(0.0, log_age - ages[-1]))
+
+    return drift
+
+
+def uneven_fleet(seed: int, seconds: float) -> list[Machine]:
+    """Return the benchmark's fleet. Of those that leave within `seconds`, all but the first vanish without a word."""
+    rng = random.Random(seed)
+    groups = rng.sample([1 + number * 8 // WORKERS for number in range(WORKERS)], WORKERS)
+    leavers = rng.sample(range(WORKERS), LEAVERS)
+    leaves_at = {number: seconds * (rank + 1) / (LEAVERS + 1) for rank, number in enumerate(leavers)}
+    return [
+        Machine(FASTEST * 10 ** (n / (WORKERS - 1)), groups[n], leaves_at.get(n, math.inf), n == leavers[0])
+        for n in range(WORKERS)
+    ]
+
+
+def figures(run: FleetRun) -> dict[str, float]:
+    """Return what became of the fleet's time, up to the run's horizon."""
+    possible = {
+        name: worker.capacity * worker.tokens_per_second * min(run.horizon, worker.machine.leaves_at)
+        for name, worker in run.workers.items()
+    }
+    staying = {name for name, worker in run.workers.items() if not worker.gone}
+    counted: Counter[str] = Counter()
+    held_out = 0.0
+    issued_to = defaultdict(list)
+    for lease, attempt in run.attempts_by_lease.items():
+        if attempt.task.evaluation:
+            held_out += attempt.tokens_in_time * (lease in run.counted)
+        else:
+            counted[attempt.worker] += attempt.tokens_in_time * (lease in run.counted)
+            issued_to[attempt.task.prompt["id"]].append(attempt.worker)
+
+    # Of the prompts begun in time, the longest tenth should be a tenth of those that were trained on or flat.
+    begun = [each for each in run.attempts_by_lease.values() if each.tokens_in_time and not each.task.evaluation]
+    prompts = sorted({each.task.prompt["id"] for each in begun}, key=run.lengths.get)
+    longest = set(prompts[-len(prompts) // 10 :])
+    settled = {each.task.prompt["id"] for each in begun if each.task.lease in run.counted}
+    return {
+        "counted": counted.total() / run.horizon,
+        "possible": sum(possible.values()) / run.horizon,
+        "ratio": counted.total() / sum(possible.values()),
+        "least_worker": min(counted[name] / possible[name] for name in staying),
+        "longest_tenth": len(longest & settled) / len(settled) / (len(longest) / len(prompts)),
+        "most_issues": max(len(workers) for workers in issued_to.values() if staying.issuperset(workers)),
+        "held_out": held_out / sum(possible.values()),
+        "lost": run.fleet.dropped.total() + run.fleet.work.withdrawn,
+        "groups": len(settled),
+        "mean_age": statistics.fmean(run.ages.elements()),
+        "oldest": max(run.ages),
+        "bound": run.window.bound.steps,
+    }
+
+
+def main() -> None:
+    defaults = TrainSection()
+    parser = parser_for(__doc__, model=False)
+    parser.add_argument("--seconds", type=float, default=6 * 3600, help="of virtual time")
+    parser.add_argument("--groups-per-step", type=int, nargs="+", default=BATCH_SIZES)
+    parser.add_argument("--learning-rate", type=float, default=defaults.learning_rate)
+    parser.add_argument("--max-staleness", type=int, default=defaults.max_staleness)
+    parser.add_argument("--evaluate", action="store_true", help="score held-out prompts too, as [eval] does by default")
+    options = parser.parse_args()
+    drift = measured_drift(options.learning_rate)
+
+    rounds = []
+    for size in options.groups_per_step:
+        for seed in range(options.rounds):
+            machines = uneven_fleet(seed, options.seconds)
+            run = FleetRun(machines, size, drift, seed, options.max_staleness, options.evaluate)
+            run.run(options.seconds)
+            rounds.append(figures(run) | {"size": size})
+            print(", ".join(f"{name} {value:.4g}" for name, value in reversed(rounds[-1].items())), flush=True)
+    by_size = {
+        size: round(min(each["ratio"] for each in rounds if each["size"] == size), 3)
+        for size in options.groups_per_step
+    }
+    report(
+        "fleet",
+        "tokens a second",
+        [(each["counted"], each["possible"]) for each in rounds],
+        options.json,
+        lowest_by_groups_per_step=by_size,
+        least_worker=round(min(each["least_worker"] for each in rounds), 3),
+        longest_tenth=round(min(each["longest_tenth"] for each in rounds), 3),
+        most_issues=max(each["most_issues"] for each in rounds),
+        dropped_or_withdrawn=round(max(each["lost"] / (each["lost"] + each["groups"]) for each in rounds), 4),
+    )
 
 
 if __name__ == "__main__":
-    parser = parser_for(__doc__, model=False)
-    parser.add_argument("--seconds", type=float, default=30)
-    options = parser.parse_args()
-    logging.disable()
-    rounds = [one_round(seed, options.seconds) for seed in range(options.rounds)]
-    wasted = round(max(each[2] for each in rounds), 4)
-    report("fleet", "groups a second", [each[:2] for each in rounds], options.json, dropped_or_withdrawn=wasted)
+    main()

@@ -65,7 +65,7 @@ class Simulated:
         version = 0
         began = 0.0
         while not self._leaving.is_set():
-            tasks, withdrawn = connection.exchange({task.lease: version} if task else {})
+            tasks, withdrawn = connection.exchange(*self._report_on(task, version, began))
             waiting += tasks
             if withdrawn:
                 waiting = deque(each for each in waiting if each.lease not in withdrawn)
@@ -88,6 +88,12 @@ class Simulated:
             else:
                 connection.wait(1.0)
         connection.close()
+
+    def _report_on(self, task: Task | None, version: int, began: float) -> tuple[dict[int, int], dict[int, int]]:
+        """Return the version and the progress of the task in hand, if there is one, each by lease."""
+        if task is None:
+            return {}, {}
+        return {task.lease: version}, {task.lease: int(GROUP_SIZE * min(1, (time.monotonic() - began) / self.seconds))}
 
     def _answer(self, task: Task, first_version: int, last_version: int) -> None:
         """Send the made-up group as this task's record."""

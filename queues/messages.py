@@ -143,7 +143,7 @@ class Task(BaseModel):
     samples: int
     seed: int
     evaluation: bool = False
-    """Act greedily, and ahead of other work."""
+    """Act greedily."""
     version: int | None = None
     """The one version that may answer it. A worker keeps its weights while it holds such a task."""
 

@@ -13,6 +13,8 @@ from russet.queues.summary import Summary
 from russet.trainer.text.intake import TextIntake
 from tests.support.messages import PAYLOAD, SPEC, record, sample
 
+READ_AHEAD = 64
+
 
 class ScriptedWorker:
     """Holds the tasks that it is sent, and sends a heartbeat or a record only when the test says."""
@@ -90,6 +92,7 @@ class VirtualRun:
         self.term = term
         self.workers = {}
         self.history = []
+        self.payload = PAYLOAD | {"max_new_tokens": spec.max_new_tokens}
         self.ledger = Ledger(snapshot or LedgerSnapshot(), prompts)
         self.fleet = Fleet(Summary(run="test"))
         self.window = AdmissionWindow(per_step, StalenessBound(staleness), 10**6, step)
@@ -107,8 +110,8 @@ class VirtualRun:
     def turn(self, seconds=0.0, trainer_waiting=False, delivered=True):
         """Move the clock on, read prompts, plan, and give workers their jobs. If not `delivered`, they are lost."""
         self.now += seconds
-        for number in self.ledger.next_to_read(20):
-            self.ledger.add_read(number, {"id": number}, PAYLOAD)
+        for number in self.ledger.next_to_read(max(0, READ_AHEAD - self.ledger.queue.fresh_count)):
+            self.ledger.add_read(number, {"id": number}, self.payload)
         self.dispatcher.tick(self.now)
         for name, job in self.planner.plan(self.now, trainer_waiting):
             if delivered and job.boot == str(self.workers[name].boot):

@@ -102,6 +102,9 @@ class ToyActor(actor.Actor):
     def started(self):
         return {}
 
+    def progress(self):
+        return {}
+
     def advance(self, version):
         tasks, self._tasks = self._tasks, []
         return [self._throw(task, version) for task in tasks]
