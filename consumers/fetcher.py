@@ -40,7 +40,9 @@ class Fetcher:
     def fetch(self, head: Head, key: str, path: Path, resume: bool = False) -> None:
         """Download an object to `path`, through the run's proxy if that serves it. `resume` appends to a part."""
         if self._proxy and key in head.paths:
-            download(f"https://{self._proxy.address}{head.paths[key]}", path, resume, self._proxy.certificate)
+            # An index's signed key begins with "../", which the HTTP client would resolve away.
+            signed = head.paths[key].replace("/../", "/..%2F")
+            download(f"https://{self._proxy.address}{signed}", path, resume, self._proxy.certificate)
         else:
             download(head.urls[key], path, resume)
 
