@@ -5,6 +5,7 @@ the way. The recipe is the default one, and the policy drifts as drift.json says
 tokens that were trained on or flat, over those that the fleet could have sampled if it were never idle.
 """
 
+import functools
 import json
 import math
 import random
@@ -35,6 +36,7 @@ def measured_drift(learning_rate: float) -> Callable[[int], float]:
     ages, drifts = np.log([(int(age), drift) for age, drift in by_age.items()]).T
     power = max(1.0, (drifts[-1] - drifts[-2]) / (ages[-1] - ages[-2]))
 
+    @functools.cache
     def drift(age: int) -> float:
         log_age = math.log(max(age, 1))
         return math.exp(np.interp(log_age, ages, drifts) + power * max(0.0, log_age - ages[-1]))

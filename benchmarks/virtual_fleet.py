@@ -6,6 +6,7 @@ Only sampling, the optimiser step and the network are modelled. Every heartbeat 
 import bisect
 import math
 import random
+import statistics
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from russet.consumers.text.config import RolloutSection
 from russet.producers.dispatch.evaluation import EvaluationLedger
 from russet.queues.compatibility import PINNING
 from russet.queues.messages import Job, Task
+from russet.queues.text import TextGroup
 from russet.queues.verdicts import Verdict
 from russet.trainer.config import EvalSection
 from tests.support.dispatch import ScriptedWorker, VirtualRun
@@ -125,7 +127,7 @@ class SlowWorker(ScriptedWorker):
 class FleetRun(VirtualRun):
     """A run at the default recipe, whose trainer takes `STEP_SECONDS` for a step.
 
-    `drift` gives a group's drift from its age. With `evaluate`, the run has held-out prompts.
+    `drift` gives a token's drift from its age. With `evaluate`, the run has held-out prompts.
     """
 
     def __init__(
@@ -150,7 +152,8 @@ class FleetRun(VirtualRun):
         """The leases whose groups were trained on or flat, or that answered a held-out prompt."""
         self.ages: Counter[int] = Counter()
         self.held_out_answers: list[int] = []
-        """How many answers each finished evaluation had."""
+        self.steps_during_evaluations: list[int] = []
+        """For each finished evaluation, how many answers it had, and how many steps were taken meanwhile."""
         self._drift = drift
         self._evaluation = EvalSection() if evaluate else None
         self._batch = None
@@ -199,7 +202,8 @@ class FleetRun(VirtualRun):
     def _train(self) -> None:
         """Do the trainer's part of a tick: finish its step if that is due, and take the next batch if it can."""
         if self._batch and self.now >= self._step_ends_at:
-            self.dispatcher.settle(self._batch, [self._drift(age) for age in self._batch.ages], self.now)
+            drifts = list(map(self._group_drift, self._batch.groups, self._batch.ages))
+            self.dispatcher.settle(self._batch, drifts, self.now)
             self.ages.update(self._batch.ages)
             self.history += [group.prompt_id for group in self._batch.groups]
             self._batch = None
@@ -213,8 +217,14 @@ class FleetRun(VirtualRun):
             leases.end_evaluation(evaluation)
             self.counted.update(group.lease for group in evaluation.groups)
             self.held_out_answers.append(len(evaluation.groups))
+            self.steps_during_evaluations.append(self.window.head - evaluation.version)
         self._batch = self.dispatcher.take(self.now)
         self._step_ends_at = self.now + STEP_SECONDS
+
+    def _group_drift(self, group: TextGroup, age: int) -> float:
+        """Return the mean drift of a group's tokens. Its worker updated as it decoded, so later tokens are younger."""
+        span = group.experience.last_version - group.first_version
+        return statistics.fmean(map(self._drift, range(age - span, age + 1)))
 
     def _begin_evaluation_if_due(self) -> None:
         version = self.window.head

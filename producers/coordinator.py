@@ -377,7 +377,7 @@ class Coordinator:
         if window.taken >= window.last_step:
             self.end(Ending("finished", f"it reached train.steps={window.last_step}"))
         elif not counts.waiting and not counts.in_flight and (self._draining or not self._rules.open_ended):
-            self.end(settled_ending(counts, self._draining, self._stall_cause()))
+            self.end(settled_ending(counts, self._draining, self._stall_cause))
         return self._ending is not None
 
     def _stall_cause(self) -> str:

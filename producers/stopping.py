@@ -1,6 +1,7 @@
 """When a run ends by itself: it has done what was asked, or has waited too long."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from russet.queues.batches import Ending
@@ -35,11 +36,11 @@ class IdleTimer:
         return now - self._since > self._limit
 
 
-def settled_ending(counts: PromptCounts, draining: bool, stall_cause: str) -> Ending:
+def settled_ending(counts: PromptCounts, draining: bool, stall_cause: Callable[[], str]) -> Ending:
     """Return the ending of a run whose prompts are all settled. If none was trained on, it says why."""
     reason = "all that was enqueued is settled" if draining else "its prompts are used up"
     if counts.flat and not counts.trained:
-        reason += f", and none taught it anything: {stall_cause}"
+        reason += f", and none taught it anything: {stall_cause()}"
     elif counts.failed and not counts.trained:
         reason += ", and none could be used. failed.jsonl says why"
     return Ending("stopped" if draining else "finished", reason)

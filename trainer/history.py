@@ -19,8 +19,11 @@ class History:
         self._metrics = Journal(folder / "metrics.jsonl")
         self._samples = Journal(folder / "samples.jsonl")
         self._render_sample = render_sample
-        for journal in (self._metrics, self._samples):
-            journal.rewind(lambda _, row: row["step"] <= step)
+        self._metrics.rewind(lambda _, row: row["step"] <= step)
+        # An evaluation's answers come some steps late, so samples.jsonl is not in the order of its steps.
+        self._samples.rewind(lambda _, __: True)
+        if any(row["step"] > step for row in self._samples.rows()):
+            self._samples.replace(row for row in self._samples.rows() if row["step"] <= step)
 
     def record_step(self, metrics: StepMetrics, groups: Sequence[Group]) -> None:
         """Append a step's metrics, and samples from the first of its groups."""

@@ -3,11 +3,9 @@ from collections import Counter
 
 import pytest
 
-from russet.producers.dispatch.evaluation import EvaluationLedger
 from russet.producers.dispatch.ledger import LedgerSnapshot
 from russet.queues.verdicts import Rejected, Verdict
 from tests.support.dispatch import VirtualRun
-from tests.support.messages import PAYLOAD
 
 
 def started(groups=100, **options):
@@ -53,7 +51,7 @@ def test_mostly_flat_groups_widen_the_window_up_to_a_floor():
     for _ in range(200):
         worker.finish(flat=True)
         run.turn(trainer_waiting=True)
-    assert len(worker.tasks) == 4 * 10
+    assert len(worker.tasks) == 2 * 10 + 2  # The last batch of the window is not overbooked.
 
 
 def test_with_no_staleness_nothing_goes_out_until_the_next_version_is_loaded():
@@ -77,11 +75,12 @@ def test_a_partial_batch_trains_only_when_nothing_more_can_come():
 
 
 def overtaken():
-    """A slow worker still holds prompt 0, begun at version 0, after two steps."""
+    """A worker that has stood still since version 0 still holds prompt 0, after two steps."""
     run, slow = started(groups=1)
     fast = run.worker("fast")
+    slow.beat(progress={})
     for _ in range(2):
-        run.turn()
+        run.turn(6)
         fast.finish(), fast.finish()
         assert run.step(fast)
     return run, slow, fast
@@ -89,35 +88,36 @@ def overtaken():
 
 def test_a_lease_that_can_only_go_stale_is_withdrawn_and_its_worker_told():
     run, slow, fast = overtaken()
-    slow.beat()
     run.turn()
-    assert "too slow for train.max_staleness=1" in slow.told[0]
+    assert "past the staleness bound of 1" in slow.told[0]
     assert 0 in fast.prompts
-    assert (run.attempts(), run.fleet.work.withdrawn) == (0, 1)
+    assert (run.attempts(), run.fleet.work.withdrawn, run.fleet.workers["a"].allowance) == (0, 1, 1)
 
 
 def overbooked():
-    """With no staleness, `helper` has filled a batch. It holds more leases, and so does `slow`, which sent nothing."""
+    """With no staleness, `helper` has filled a batch. It holds later leases too, and so does `other`."""
     run, helper = started(staleness=0)
-    slow = run.worker("slow")
     for _ in range(8):
         helper.finish(flat=True)
         run.turn(trainer_waiting=True)
+    other = run.worker("other")
+    helper.finish(flat=True)
+    run.turn(trainer_waiting=True)
     helper.finish(), helper.finish()
-    assert len(helper.tasks) > 1
-    assert slow.tasks
-    assert run.dispatcher.take()
-    return run, helper, slow
+    assert helper.tasks
+    assert other.tasks
+    assert run.dispatcher.take(run.now)
+    return run, helper, other
 
 
-def test_a_full_batch_withdraws_the_surplus_at_once_and_blames_only_a_worker_that_added_nothing():
-    run, helper, slow = overbooked()
+def test_a_full_batch_withdraws_the_surplus_at_once_and_blames_no_worker():
+    run, helper, other = overbooked()
     run.turn()
     assert not run.ledger.leased
-    assert all("its batch filled without it" in reason for reason in helper.told)
-    assert helper.told
-    assert "too slow" in slow.told[0]
-    assert [member.allowance > 100 for member in run.fleet.present()] == [True, False]
+    assert {reason.partition(",")[0] for reason in helper.told + other.told} == {
+        "its batch filled with earlier prompts"
+    }
+    assert all(worker.allowance > 100 for worker in run.fleet.present())
 
 
 def test_a_surplus_group_that_arrives_all_the_same_does_not_slow_its_worker():
@@ -256,22 +256,8 @@ def test_the_trainer_does_not_wait_for_a_slow_worker_while_a_fast_one_is_idle():
 def test_a_batch_that_made_no_step_is_not_counted_as_trained():
     run, worker = started()
     worker.finish(), worker.finish()
-    run.dispatcher.discard(run.dispatcher.take(), Rejected(Verdict.BAD_LOGPROBS, "NaN"), 0)
+    run.dispatcher.discard(run.dispatcher.take(run.now), Rejected(Verdict.BAD_LOGPROBS, "NaN"), 0)
     assert (run.verdicts, run.window.taken, run.ledger.counts().trained) == (["bad_logprobs"] * 2, 0, 0)
-
-
-def test_evaluation_goes_first_to_workers_at_its_version_and_is_outside_the_counts():
-    run = VirtualRun(staleness=5)
-    behind = run.worker("behind", 1)
-    run.window.move_head(1)
-    current = run.worker("current", 1)
-    evaluation = run.dispatcher.leases.evaluation = EvaluationLedger(
-        1, [({"id": "x"}, PAYLOAD), ({"id": "y"}, PAYLOAD)]
-    )
-    run.turn()
-    assert (current.prompts, behind.prompts) == (["x", "y"], [0])
-    current.finish(), current.finish(first_version=0)
-    assert (len(evaluation.groups), run.verdicts, run.ledger.counts().in_flight) == (1, ["wrong_spec"], 1)
 
 
 def test_a_resume_issues_what_was_unsettled_and_nothing_else():
@@ -351,7 +337,7 @@ def test_a_prompt_does_not_wait_for_a_worker_that_is_stuck_on_old_weights():
 def test_groups_in_a_step_that_failed_get_receipts():
     run, worker = started()
     worker.finish(), worker.finish()
-    run.dispatcher.take()
+    run.dispatcher.take(run.now)
     run.dispatcher.end_training()
     assert (run.verdicts, run.ledger.counts().waiting) == (["superseded"] * 2, 100)
 
@@ -361,7 +347,7 @@ def test_a_group_that_does_not_fit_the_trainer_costs_only_its_own_prompt_an_atte
     worker = run.worker()
     run.turn()
     worker.finish(), worker.finish()
-    batch = run.dispatcher.take()
+    batch = run.dispatcher.take(run.now)
     run.dispatcher.discard(batch, Rejected(Verdict.TOO_LONG, "no room"), run.now, batch.groups[1])
     assert (run.verdicts, run.attempts(), run.fleet.work.skipped_steps) == (["too_long"], 1, 1)
     worker.finish()

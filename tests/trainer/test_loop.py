@@ -25,8 +25,8 @@ class Endless:
     def __init__(self):
         self.discarded = []
 
-    def take(self, check):
-        return None if self.ending else Batch([group([sample(reward=1.0), sample([4])])], 0.0, Tally())
+    def take(self, audit, on_evaluated):
+        return None if self.ending else Batch([group([sample(reward=1.0), sample([4])])], [0], Tally())
 
     def discard(self, batch, rejected, culprit=None):
         self.discarded.append(rejected.verdict)

@@ -1,0 +1,85 @@
+"""Evaluations, which are answered at one version while training goes on."""
+
+from benchmarks.virtual_fleet import FleetRun, Machine
+from russet.producers.dispatch.evaluation import EvaluationLedger
+from russet.queues.compatibility import PINNING
+from tests.support.dispatch import VirtualRun
+from tests.support.messages import PAYLOAD
+
+
+def begin_evaluation(run, names):
+    version = run.window.head
+    prompts = [({"id": name}, PAYLOAD) for name in names]
+    evaluation = run.dispatcher.leases.evaluations[version] = EvaluationLedger(version, prompts, 100)
+    return evaluation
+
+
+def pinned(run):
+    return run.dispatcher.leases.pinned_version(run.window.head)
+
+
+def test_evaluation_goes_first_to_workers_at_its_version_and_is_outside_the_counts():
+    run = VirtualRun(staleness=5)
+    behind = run.worker("behind", 1)
+    run.window.move_head(1)
+    current = run.worker("current", 1)
+    evaluation = begin_evaluation(run, "xy")
+    run.turn()
+    assert (current.prompts, behind.prompts) == (["x", "y"], [0])
+    current.finish(), current.finish(first_version=0)
+    assert (len(evaluation.groups), run.verdicts, run.ledger.counts().in_flight) == (1, ["wrong_spec"], 1)
+
+
+def test_the_fleet_is_let_go_once_every_prompt_has_reached_a_worker_that_keeps_its_weights():
+    run = VirtualRun()
+    worker = run.worker(groups=1, features=[PINNING])
+    begin_evaluation(run, "vwxyz")
+    run.turn()
+    assert (worker.prompts, pinned(run)) == (list("vw"), 0)
+    run.window.move_head(1)
+    run.turn()
+    assert (worker.prompts, pinned(run)) == (list("vwxyz"), 0)
+    worker.beat()
+    assert pinned(run) is None
+
+
+def test_a_first_release_worker_is_asked_only_if_no_other_can_be_and_keeps_the_fleet_back():
+    run = VirtualRun()
+    old = run.worker("old")
+    begin_evaluation(run, "x")
+    run.turn()
+    run.window.move_head(1)
+    old.beat()
+    assert pinned(run) == 0
+    old.finish("x")
+    assert pinned(run) is None
+
+    old.version = 1
+    old.beat()
+    new = run.worker("new", features=[PINNING])
+    begin_evaluation(run, "yz")
+    run.turn()
+    assert new.prompts[:2] == ["y", "z"]
+
+
+def test_an_evaluation_whose_worker_is_lost_after_the_fleet_moved_on_ends_with_what_it_has():
+    run = VirtualRun()
+    worker = run.worker(features=[PINNING])
+    evaluation = begin_evaluation(run, "xy")
+    run.turn()
+    run.window.move_head(1)
+    worker.finish("x")
+    worker.beat()
+    assert (pinned(run), evaluation.is_over(run.now)) == (None, False)
+    worker.beat(leaving=True)
+    assert (evaluation.is_over(run.now), len(evaluation.groups)) == (True, 1)
+
+
+def test_on_a_slow_fleet_every_held_out_prompt_is_answered_and_training_goes_on_meanwhile():
+    machines = [Machine(40, 8), Machine(60, 8), Machine(200, 4)]
+    run = FleetRun(machines, 8, lambda age: 1e-5 * age, seed=0, evaluate=True)
+    run.run(1500)
+    assert set(run.held_out_answers) == {200}
+    assert len(run.held_out_answers) >= 2
+    assert (run.fleet.work.withdrawn, run.fleet.dropped.total()) == (0, 0)
+    assert max(run.steps_during_evaluations) > 0
