@@ -1,7 +1,10 @@
 """Finding and checking the starting model, and writing the files that describe it to workers."""
 
+import functools
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,7 @@ DESCRIPTION_FILES = (
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
 )
 """A model's config and tokenizer files: all that a worker needs besides the weights."""
+PARALLEL_DOWNLOADS = 8
 _KEYS_THAT_NAME_CODE = ("auto_map", "model_file")
 
 
@@ -29,6 +33,8 @@ class ModelSource:
     name: str
     revision: str
     """A Hub commit, or `local` for a folder."""
+    files: tuple[str, ...] = ()
+    """The files that the Hub listed when it gave that commit. Empty offline, and on a resume."""
 
     def fetch(self, weights: bool = True) -> Path:
         """Return the model's folder, downloading it if necessary. Raises UserError if that fails.
@@ -42,12 +48,25 @@ class ModelSource:
             if weights:
                 patterns += ["model*.safetensors", "model.safetensors.index.json"]
             try:
-                folder = Path(snapshot_download(self.name, revision=self.revision, allow_patterns=patterns))
+                folder = self._download(patterns)
             except Exception as error:
                 raise UserError(f"Cannot download {self.name}: {brief(error)}. Check the network and disk.") from error
         if weights and not any(folder.glob("model*.safetensors")):
+            if self.revision != "local" and not self.files:
+                raise UserError(f"Cannot download {self.name}: the Hub does not list its files. Check the network.")
             raise UserError(f"{self.name} has no model.safetensors. russet reads no other format: convert the model.")
         return folder
+
+    def _download(self, patterns: list[str]) -> Path:
+        """Put the files that match into the Hub's cache, and return their folder."""
+        if not self.files:
+            return Path(snapshot_download(self.name, revision=self.revision, allow_patterns=patterns))
+        # snapshot_download asks for a listing of its own. If that fails, as it does on some mirrors, it returns
+        # whatever part of the model is cached, with no error.
+        wanted = [name for name in self.files if any(fnmatch(name, pattern) for pattern in patterns)]
+        with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
+            paths = list(pool.map(functools.partial(hf_hub_download, self.name, revision=self.revision), wanted))
+        return Path(paths[wanted.index("config.json")]).parent
 
 
 def locate_model(name: str, revision: str) -> ModelSource:
@@ -63,8 +82,8 @@ def locate_model(name: str, revision: str) -> ModelSource:
     elif name.startswith(("/", ".", "~")) or folder.exists():
         raise UserError(f"model.name: {name} is not a folder. Give a model's folder, or its name on the Hub.")
     else:
-        config = _download_config(name, revision)
-        source = ModelSource(name, config.parent.name)
+        config, files = _download_config(name, revision)
+        source = ModelSource(name, config.parent.name, files)
     _check_trainable(name, _read_json(config))
     return source
 
@@ -74,16 +93,20 @@ def _model_folder(folder: Path) -> Path:
     return folder / "model" if (folder / "run.json").exists() else folder
 
 
-def _download_config(name: str, revision: str) -> Path:
-    """Return the path of a Hub model's config, in a folder named for its commit. Offline, a cached copy will do."""
+def _download_config(name: str, revision: str) -> tuple[Path, tuple[str, ...]]:
+    """Return the path of a Hub model's config, in a folder named for its commit, and the names of the model's files.
+
+    Offline, a cached config will do, and there are no names.
+    """
     try:
-        commit = HfApi().model_info(name, revision=revision, timeout=15).sha
-        return Path(hf_hub_download(name, "config.json", revision=commit))
+        info = HfApi().model_info(name, revision=revision, timeout=15)
+        files = tuple(each.rfilename for each in info.siblings or ())
+        return Path(hf_hub_download(name, "config.json", revision=info.sha)), files
     except HFValidationError as error:
         raise UserError(f"model.name: {name!r} is neither a folder nor a Hub name such as OWNER/MODEL.") from error
     except Exception as error:
         if isinstance(cached := try_to_load_from_cache(name, "config.json", revision=revision), str):
-            return Path(cached)
+            return Path(cached), ()
         if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404):
             raise UserError(
                 f"model.name: there is no folder {name}, and the Hub has no such model at revision {revision} that "

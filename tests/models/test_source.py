@@ -1,10 +1,13 @@
 import shutil
+from http.server import BaseHTTPRequestHandler
 
 import orjson
 import pytest
+from huggingface_hub import constants
 
 from russet.errors import UserError
-from russet.models.source import locate_model, read_limits, write_description
+from russet.models.source import ModelSource, locate_model, read_limits, write_description
+from tests.support.s3 import serving
 
 
 def edited(tiny, folder, **changes):
@@ -32,6 +35,36 @@ def test_pickled_weights_are_not_read(tiny, tmp_path):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(UserError, match="safetensors"):
         locate_model(str(folder), "main").fetch()
+
+
+def test_a_model_comes_whole_from_a_mirror_that_cannot_list_a_commit(tiny, tmp_path, monkeypatch):
+    files = {path.name: path.read_bytes() for path in tiny("llama").iterdir()} | {"model.onnx": b"unwanted"}
+    commit = "a" * 40
+    info = {"id": "some/model", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+    pages = {f"/some/model/resolve/{commit}/{name}": content for name, content in files.items()}
+    pages["/api/models/some/model/revision/main"] = orjson.dumps(info)
+
+    class Mirror(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = pages.get(self.path, b"")
+            self.send_response(200 if body else 404)
+            for header in (("Content-Length", len(body)), ("X-Repo-Commit", commit), ("ETag", hash(self.path))):
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+    with serving(Mirror) as endpoint:
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        source = locate_model("some/model", "main")
+        with pytest.raises(UserError, match="Cannot download some/model"):
+            ModelSource(source.name, commit).fetch()
+        assert {path.name for path in source.fetch().iterdir()} == set(files) - {"model.onnx"}
 
 
 def test_workers_get_no_pointer_to_code_and_every_stop_id(tiny, tmp_path):
