@@ -37,7 +37,7 @@ def load_policy(
         model=None if checkpoint or recipe.train.lora_rank else plan.source.fetch(),
         base=folder.base if needs_base else None,
         checkpoint=checkpoint,
-        form=recipe.weight_format,
+        weight_format=recipe.weight_format,
         train=recipe.train,
         vocabulary=vocabulary,
         temperature=recipe.rollout.temperature,

@@ -18,12 +18,14 @@ REPLAY = Replay([1, 9, 3], [4, 5, 6, 7, 8, 9], [True] * 6, [(0, 0), (3, 1)])
 
 def setup_for(model, folder, plane="bf16", **settings):
     config = TrainSection(**{"kl_budget": 0, "max_grad_norm": 1e9} | settings)
-    form, base = WeightFormat(plane, config.lora_rank, config.alpha), None
+    weight_format, base = WeightFormat(plane, config.lora_rank, config.alpha), None
     write_description(model, folder / "description")
     if config.lora_rank or config.kl_penalty:
-        write_base(model, form, base := folder / "base")
+        write_base(model, weight_format, base := folder / "base")
     fields = {"vocabulary": 13, "temperature": 1.0, "max_new_tokens": 12, "seed": 0, "checkpoint": None}
-    return PolicySetup(description=folder / "description", model=model, base=base, form=form, train=config, **fields)
+    return PolicySetup(
+        description=folder / "description", model=model, base=base, weight_format=weight_format, train=config, **fields
+    )
 
 
 def learner_for(model, folder, device="cpu", **settings):

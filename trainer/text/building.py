@@ -29,7 +29,7 @@ class PolicySetup(BaseModel):
     base: Path | None
     """The file that `write_base` wrote, if LoRA or a KL penalty needs the starting model."""
     checkpoint: Checkpoint | None
-    form: WeightFormat
+    weight_format: WeightFormat
     train: TrainSection
     vocabulary: int
     temperature: float
@@ -37,11 +37,11 @@ class PolicySetup(BaseModel):
     seed: int
 
 
-def write_base(model: Path, form: WeightFormat, path: Path) -> str:
+def write_base(model: Path, weight_format: WeightFormat, path: Path) -> str:
     """Write the starting model to `path` as an anchor in the run's weight format, and return its digest."""
     network = Network.pretrained(model, 0, CPU, dtype="auto")
     with atomic_write(path) as file:
-        return write_source(file, lambda: network.plane(form))
+        return write_source(file, lambda: network.plane(weight_format))
 
 
 def build_policy(setup: PolicySetup, ranks: Ranks) -> Policy:
@@ -72,17 +72,17 @@ def _load_policy(setup: PolicySetup, ranks: Ranks) -> Policy:
         return network
 
     reference = None
-    if setup.form.lora_rank:
+    if setup.weight_format.lora_rank:
         network = network_from(setup.base)
         torch.manual_seed(setup.seed)  # Each rank keeps its rows of the same random adapters.
-        network.add_adapters(setup.form)
+        network.add_adapters(setup.weight_format)
     else:
         torch.manual_seed(setup.seed)
         network = Network.pretrained(setup.model, setup.vocabulary, CPU, "auto") if setup.model else network_from(None)
         if setup.train.kl_penalty:
             reference = network_from(setup.base)
             reference.prepare_for_training(ranks.device, ranks.size, frozen=True)
-    return Policy(network, setup.train, setup.temperature, setup.max_new_tokens, setup.form, ranks, reference)
+    return Policy(network, setup.train, setup.temperature, setup.max_new_tokens, setup.weight_format, ranks, reference)
 
 
 def run_follower_rank(ranks: Ranks) -> None:

@@ -30,7 +30,7 @@ class MasterWeights:
     thread calls every method, and the publisher's thread calls `encoded` between updates.
     """
 
-    def __init__(self, network: Network, form: WeightFormat, ranks: Ranks, offload: bool) -> None:
+    def __init__(self, network: Network, weight_format: WeightFormat, ranks: Ranks, offload: bool) -> None:
         """Copy the trainable weights of `network`, which is still whole and on the CPU, and then move it to its device.
 
         With `offload`, the masters and Adam's state stay in the host's memory.
@@ -45,7 +45,9 @@ class MasterWeights:
             for name, rows in self._row_counts.items()
         }
         self._grids = {
-            name: Int8Grid.fit(self.values[name]) for name, shape in shapes.items() if is_quantised(form, name, shape)
+            name: Int8Grid.fit(self.values[name])
+            for name, shape in shapes.items()
+            if is_quantised(weight_format, name, shape)
         }
         self._grids_before_step = self._grids
         self._stepped: list[Tensor] = []

@@ -95,14 +95,14 @@ class Policy:
         config: TrainSection,
         temperature: float,
         max_new_tokens: int,
-        form: WeightFormat | None = None,
+        weight_format: WeightFormat | None = None,
         ranks: Ranks | None = None,
         reference: Network | None = None,
     ) -> None:
         """`reference` is the starting model, for a KL penalty. With LoRA, the network without its adapters serves."""
         self.network = network
         self.ranks = ranks or Ranks(network.device)
-        self.masters = MasterWeights(network, form or WeightFormat(), self.ranks, config.offload_optimizer)
+        self.masters = MasterWeights(network, weight_format or WeightFormat(), self.ranks, config.offload_optimizer)
         self.micro_batch_tokens = config.micro_batch_tokens
         self.activation_checkpointing = config.activation_checkpointing
         self._reference = reference
