@@ -1,43 +1,32 @@
 """Working out from a run's summary why it is not learning, or is slower than it could be. Every view shares this."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal, get_args
 
+from russet.monitoring.findings import (
+    MAX_MISMATCH,
+    MIN_GROUPS,
+    MIN_SECONDS,
+    Finding,
+    awaited_names,
+    either,
+    how_to_widen,
+    is_synchronous,
+    listed,
+)
+from russet.monitoring.waste_findings import late_cure, late_work_is_lost, too_slow_workers, waste_findings
 from russet.queues.summary import REWARD_REACHED, Summary
 from russet.queues.verdicts import MEANINGS, Verdict
 
-Kind = Literal[
-    "no_workers", "worker_trouble", "run_at_fault", "drops", "cut_off", "too_hard", "too_easy", "mismatch",
-    "too_few_workers", "narrow_window", "too_many_workers",
-]  # fmt: skip
-KINDS: tuple[Kind, ...] = get_args(Kind)
-
-MIN_GROUPS = 16
-MIN_SECONDS = 60.0
-"""The least evidence, in recent groups and in recent time, on which a finding is made."""
 FLAT_SHARE = 0.9
 DROP_SHARE = 0.25
 """The shares of recent groups, flat and dropped, from which each is a finding."""
-MAX_MISMATCH = 0.15
-"""How far workers may differ from the trainer, in nats a token at equal weights. bfloat16 gives a few hundredths."""
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One thing that is holding a run back: its cause as a clause, and its cure as a sentence with no full stop."""
-
-    kind: Kind
-    cause: str
-    cure: str
-
-    def __str__(self) -> str:
-        return f"{self.cause[0].upper()}{self.cause[1:]}. {self.cure}."
 
 
 def diagnose(summary: Summary) -> list[Finding]:
     """Return what is holding the run back, with the most pressing finding first. A healthy run has none."""
-    return [*_worker_findings(summary), *_group_findings(summary), *_balance_findings(summary)]
+    about_groups = list(_group_findings(summary))
+    about_waste = waste_findings(summary, drops_found=any(finding.kind == "drops" for finding in about_groups))
+    return [*_worker_findings(summary), *about_groups, *about_waste, *_balance_findings(summary)]
 
 
 def explain_stall(summary: Summary) -> str:
@@ -67,7 +56,10 @@ def _group_findings(summary: Summary) -> Iterator[Finding]:
     """Yield findings about recent groups: failed verification, drops, flat rewards, truncation and mismatch."""
     recent = summary.recent
     prompts = summary.prompts
-    drops = sum(recent.dropped.values())
+    dropped = dict(recent.dropped)
+    if is_synchronous(summary) and not late_work_is_lost(summary):
+        dropped.pop(Verdict.STALE, None)  # They are the surplus of overbooked batches.
+    drops = sum(dropped.values())
     returned = drops + recent.groups
     # A run that used up its prompts and trained on none needs explaining, however few groups it had.
     enough = MIN_GROUPS if prompts.trained or prompts.waiting or prompts.in_flight else 1
@@ -75,9 +67,10 @@ def _group_findings(summary: Summary) -> Iterator[Finding]:
         cause = f"most workers fail verification, so the run may be at fault and nobody is quarantined: {recent.blamed}"
         yield Finding("run_at_fault", cause, "Run `russet doctor` on the trainer's machine, or revoke their invites")
     if returned >= enough and drops >= DROP_SHARE * returned:
-        reason = max(recent.dropped, key=recent.dropped.__getitem__)
+        reason = max(dropped, key=dropped.__getitem__)
         cause = f"{drops} of the last {returned} groups were dropped, most as {reason}"
-        yield Finding("drops", cause, MEANINGS[Verdict(reason)].rstrip("."))
+        cure = late_cure(summary) if reason == Verdict.STALE else MEANINGS[Verdict(reason)].rstrip(".")
+        yield Finding("drops", cause, cure)
     # Flat groups are expected of a run that has finished by reaching its target.
     solved = (summary.reason or "").startswith(REWARD_REACHED)
     if not solved and recent.groups >= enough and recent.flat >= FLAT_SHARE * recent.groups:
@@ -103,12 +96,28 @@ def _balance_findings(summary: Summary) -> Iterator[Finding]:
     recent = summary.recent
     if recent.seconds < MIN_SECONDS:
         return
+    idle_share = _idle_share(summary)
     waits = f"the trainer waits {recent.trainer_waiting:.0%} of the time"
-    idle = f"workers are idle {recent.workers_idle:.0%} of the time"
-    if recent.trainer_waiting > 0.5 and recent.workers_idle > 0.5:
-        yield Finding("narrow_window", f"{waits} and {idle}", "Raise train.max_staleness or train.groups_per_step")
+    idle = f"workers are idle {idle_share:.0%} of the time"
+    several = sum(worker.groups > 0 for worker in summary.workers) > 1
+    widen = None if is_synchronous(summary) else how_to_widen(summary)
+    if recent.trainer_holding > 0.5 and several:  # Holding is a kind of waiting that more workers would not shorten.
+        names = awaited_names(summary)
+        cause = f"the trainer spends {recent.trainer_holding:.0%} of its time holding a full batch for slower groups"
+        cure = either(widen, "lower RUSSET_GROUPS on the slowest workers so that each group finishes sooner")
+        yield Finding("holding", f"{cause}, now from {listed(names)}" if names else cause, cure)
+    elif recent.trainer_waiting > 0.5 and idle_share > 0.5:
+        yield Finding("narrow_window", f"{waits} and {idle}", either("raise train.groups_per_step", widen))
     elif recent.trainer_waiting > 0.5:
         yield Finding("too_few_workers", f"there are too few workers: {waits}", "Start more, or raise RUSSET_GROUPS")
-    elif recent.workers_idle > 0.5 and sum(worker.groups > 0 for worker in summary.workers) > 1:
-        cure = "Raise train.groups_per_step or train.max_staleness, or let some go"
+    elif idle_share > 0.5 and several:
+        # The trainer is the slow side here, so a wider bound would only age the groups that wait for it.
+        cure = "Let some go, or raise train.groups_per_step"
         yield Finding("too_many_workers", f"there are too many workers: {idle}", cure)
+
+
+def _idle_share(summary: Summary) -> float:
+    """Return the recent share of idle workers, among those that are not turned away for being too slow."""
+    present = sum(worker.present for worker in summary.workers)
+    slow = len(too_slow_workers(summary)) / (present or len(summary.workers) or 1)
+    return max(0.0, (summary.recent.workers_idle - slow) / (1 - slow)) if slow < 1 else 0.0

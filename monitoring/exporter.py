@@ -12,7 +12,9 @@ from prometheus_client.samples import Sample
 
 from russet.errors import UserError, brief
 from russet.http.addresses import join_address, split_address
-from russet.monitoring.diagnosis import KINDS, diagnose
+from russet.monitoring.diagnosis import diagnose
+from russet.monitoring.findings import KINDS
+from russet.monitoring.waste import FATES, TokenFates, fates_by_length, run_fates
 from russet.queues.client_channel import Snapshot
 from russet.queues.messages import State
 from russet.queues.summary import Summary, WorkerSummary
@@ -38,6 +40,10 @@ HELP = {
     "withdrawn_prompts_total": "Prompts taken back from workers before their groups were finished.",
     "skipped_steps_total": "Batches that made no step: the gradient was not finite, or a sample did not fit.",
     "tokens_total": "Tokens sampled.",
+    "fate_tokens_total": "Tokens sampled for training, by fate: trained, flat, stale, withdrawn or dropped.",
+    "length_tokens_total": "The same, by fate and by their group's mean sample length, rounded up to a power of two.",
+    "trainer_holding_ratio": "Recent share of the time in which the trainer held a full batch for slower groups.",
+    "evaluations_running": "Evaluations in progress beside training.",
     "trainer_seconds_total": "The trainer's time, by phase.",
     "step_duration_seconds": "The last step's time, by phase.",
     "reward": "Mean reward in the last step, flat groups included.",
@@ -51,12 +57,18 @@ HELP = {
     "mismatch_nats": "Mean distance between workers' and the trainer's log-probabilities: at any weights, or the same.",
     "gradient_norm": "The last step's gradient norm, before clipping.",
     "staleness_steps": "Mean age of the last step's groups.",
+    "staleness_bound_steps": "The most steps old that a group may be when it is trained on.",
+    "drift": "Mean squared log importance weight of the oldest recent samples, while the bound adapts.",
     "object_size_bytes": "Size of the newest anchor and the newest delta.",
     "workers": "Workers present.",
     "worker_info": "A worker's name and engine.",
     "worker_groups_total": "Groups that a worker returned, by result: trained, flat or dropped.",
     "worker_dropped_groups_total": "A worker's dropped groups, for each reason that it has met.",
     "worker_tokens_total": "Tokens that a worker sampled.",
+    "worker_fate_tokens_total": "Tokens that a worker sampled for training, by fate.",
+    "worker_group_duration_seconds": "A worker's recent time for a group of average length.",
+    "worker_awaited": "1 while the trainer is holding a full batch for this worker's groups.",
+    "worker_needed_staleness_steps": "The train.max_staleness that would admit a worker that is too slow, or 0.",
     "worker_leases": "Prompts that a worker holds.",
     "worker_lag_versions": "How far a worker's weights are behind the newest.",
     "worker_memory_bytes": "Memory that a worker uses.",
@@ -115,6 +127,14 @@ def _run_points(summary: Summary, now: float) -> Iterator[Point]:
     yield "withdrawn_prompts_total", {}, summary.work.withdrawn
     yield "skipped_steps_total", {}, summary.work.skipped_steps
     yield "tokens_total", {}, summary.work.tokens
+    yield "trainer_holding_ratio", {}, summary.recent.trainer_holding
+    yield "evaluations_running", {}, summary.evaluations_running if summary.state == "running" else 0
+    yield from _by_fate("fate_tokens_total", {}, run_fates(summary))
+    for longest, fates in fates_by_length(summary).items():
+        yield from _by_fate("length_tokens_total", {"length": str(longest)}, fates)
+    if staleness := summary.staleness:
+        yield "staleness_bound_steps", {}, staleness.bound
+        yield "drift", {}, staleness.drift
     yield "workers", {}, sum(worker.present for worker in summary.workers)
     yield "held_out_score", {}, summary.eval[-1].score if summary.eval else None
     if step := summary.last_step:
@@ -123,15 +143,17 @@ def _run_points(summary: Summary, now: float) -> Iterator[Point]:
         yield from _by_label("outcome_ratio", "outcome", step.outcomes.items())
         yield from _by_label("mismatch_nats", "weights", [("any", step.mismatch), ("same", summary.recent.mismatch)])
     shown = [worker for worker in summary.workers if worker.present or now - worker.seen_at < WORKER_EXPIRY]
+    awaited = set(summary.awaited)
     for worker in shown[:MAX_WORKERS]:
-        yield from _worker_points(worker, summary.version)
+        yield from _worker_points(worker, summary.version, worker.id in awaited)
 
 
-def _worker_points(worker: WorkerSummary, newest_version: int) -> Iterator[Point]:
+def _worker_points(worker: WorkerSummary, newest_version: int, is_awaited: bool) -> Iterator[Point]:
     """Yield one worker's points: its counters always, and its gauges only while it is present."""
     labels = {"worker": worker.id}
     yield "worker_info", labels | {"name": worker.name[:MAX_NAME_LENGTH], "engine": worker.engine}, 1
     yield "worker_tokens_total", labels, worker.tokens
+    yield from _by_fate("worker_fate_tokens_total", labels, TokenFates(worker.tokens_by_fate))
     drops = dict(worker.receipts)
     # Zeros are exported too: a counter that first appears at 1 shows no rate for that first group.
     results = {result: drops.pop(result, 0) for result in ("trained", "flat")}
@@ -145,6 +167,14 @@ def _worker_points(worker: WorkerSummary, newest_version: int) -> Iterator[Point
         yield "worker_lag_versions", labels, lag
         yield "worker_memory_bytes", labels, worker.memory
         yield "worker_update_delay_seconds", labels, worker.update_delay
+        yield "worker_group_duration_seconds", labels, worker.seconds_per_group
+        yield "worker_awaited", labels, is_awaited
+        yield "worker_needed_staleness_steps", labels, worker.needs_staleness or 0
+
+
+def _by_fate(name: str, labels: dict[str, str], fates: TokenFates) -> Iterator[Point]:
+    """Return a point of metric `name` for each fate, including those that no token has met."""
+    return ((name, labels | {"fate": fate}, fates.counts.get(fate, 0)) for fate in FATES)
 
 
 def _by_label(name: str, label: str, values: Iterable[tuple[Any, float | None]]) -> Iterator[Point]:

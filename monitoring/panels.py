@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 DROPPED = 'receipt!~"trained|flat"'
 """The label matcher for groups that were dropped."""
+WASTED = 'fate!~"trained|flat"'
+"""The label matcher for tokens that were wasted."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,18 @@ def _share(metric: str, match: str, by: str = "run", of: str = "run") -> str:
     """
     total = f"clamp_min({_rate(metric, of)}, 1e-9)"
     return f"{_rate(metric, by, match)} / on ({of}) group_left () {total}"
+
+
+def _share_so_far(metric: str, of: str, match: str = "", by: str = "") -> str:
+    """Return PromQL for the fraction of a counter's total that fits `match`, for each value of the label `of`.
+
+    The matching part is also split by the label `by`. A rate would not serve: a slow worker's is mostly zero.
+    """
+
+    def total(labels: str, match: str) -> str:
+        return f"sum by ({labels}) (max without (instance, job) ({_selector(metric, match)}))"
+
+    return f"{total(f'{of}, {by}' if by else of, match)} / on ({of}) group_left () clamp_min({total(of, '')}, 1)"
 
 
 THROUGHPUT = Board(
@@ -115,7 +129,7 @@ DROPPED_GROUPS = Board(
         Panel(
             "Drops a second, by reason",
             "cps",
-            "`russet status` gives each reason's cure. For stale groups, raise train.max_staleness.",
+            "`russet status` gives each reason's cure. For stale groups, see the Waste and staleness board.",
             {"{{receipt}}": _rate("groups_total", "receipt", DROPPED)},
             stacked=True,
         ),
@@ -154,7 +168,7 @@ DROPPED_GROUPS = Board(
         Panel(
             "Staleness",
             "suffix: steps",
-            "At train.max_staleness the trainer is the bottleneck. If learning suffers, lower that setting.",
+            "Slow workers and long samples raise it. The Waste and staleness board shows it beside its bound.",
             {"mean": _value("staleness_steps")},
         ),
         Panel(
@@ -166,8 +180,90 @@ DROPPED_GROUPS = Board(
         Panel(
             "Prompts withdrawn a second",
             "cps",
-            "Steady withdrawals mean that some workers are too slow for the window: raise train.max_staleness.",
+            "The Waste and staleness board shows how many tokens they cost, and `russet status` names the cure.",
             {"withdrawn": _rate("withdrawn_prompts_total")},
+        ),
+    ],
+)
+
+WASTE = Board(
+    "waste",
+    "Waste and staleness",
+    [
+        Panel(
+            "Tokens a second, by fate",
+            "cps",
+            "Trained and flat tokens are honest work. For the rest, `russet status` names the cure.",
+            {"{{fate}}": _rate("fate_tokens_total", "fate")},
+            stacked=True,
+        ),
+        Panel(
+            "Share of tokens so far, by fate",
+            "percentunit",
+            "A few percent wasted is normal. Above a tenth, see below whether one worker or long samples bear it.",
+            {"{{fate}}": _share_so_far("fate_tokens_total", "run", by="fate")},
+            stacked=True,
+        ),
+        Panel(
+            "Share wasted so far, by worker",
+            "percentunit",
+            "If one worker stands out, `russet why` says what happened to its groups.",
+            {"{{worker}}": _share_so_far("worker_fate_tokens_total", "worker", WASTED)},
+        ),
+        Panel(
+            "Share of each worker's tokens so far, by fate",
+            "percentunit",
+            "Stale or withdrawn: its groups take too long, and `russet status` names the cure. Dropped: read its log.",
+            {"{{worker}}: {{fate}}": _share_so_far("worker_fate_tokens_total", "worker", by="fate")},
+        ),
+        Panel(
+            "Share wasted so far, by sample length",
+            "percentunit",
+            "If it rises with length, training is biased toward short answers: `russet status` names the cure.",
+            {"up to {{length}}": _share_so_far("length_tokens_total", "length", WASTED)},
+        ),
+        Panel(
+            "Share of each length's tokens so far, by fate",
+            "percentunit",
+            "If long samples are withdrawn, raise queue.max_hold. If they are flat, see Truncated samples.",
+            {"up to {{length}}: {{fate}}": _share_so_far("length_tokens_total", "length", by="fate")},
+        ),
+        Panel(
+            "Staleness and its bound",
+            "suffix: steps",
+            "Unless train.max_staleness fixes it, the bound follows drift: a lower train.learning_rate widens it.",
+            {"bound": _value("staleness_bound_steps"), "mean age": _value("staleness_steps")},
+        ),
+        Panel(
+            "Drift of the oldest samples",
+            "short",
+            "If the bound narrows as this rises, lower train.learning_rate. It is empty if train.max_staleness is set.",
+            {"drift": _value("drift")},
+        ),
+        Panel(
+            "Time spent holding a full batch",
+            "percentunit",
+            "Above a half, the staleness bound is too narrow for the slowest workers: `russet status` names the cure.",
+            {"holding": _value("trainer_holding_ratio")},
+        ),
+        Panel(
+            "Workers that the trainer is holding for",
+            "bool",
+            "If it is always the same one, lower RUSSET_GROUPS there, so that its groups finish sooner.",
+            {"{{worker}}": _value("worker_awaited", "worker")},
+            stacked=True,
+        ),
+        Panel(
+            "Time for a group, by worker",
+            "s",
+            "The slowest worker's time, divided by a step's, is about the staleness bound that the fleet needs.",
+            {"{{worker}}": _value("worker_group_duration_seconds", "worker")},
+        ),
+        Panel(
+            "Staleness needed by workers that are too slow",
+            "suffix: steps",
+            "A worker above 0 gets no prompts. Setting train.max_staleness to its value admits it.",
+            {"{{worker}}": _value("worker_needed_staleness_steps", "worker")},
         ),
     ],
 )
@@ -222,13 +318,13 @@ LEARNING = Board(
         Panel(
             "Masked tokens",
             "percentunit",
-            "Above a fifth, versions are too far apart: lower train.learning_rate or train.max_staleness.",
+            "Above a fifth, versions are too far apart: lower train.learning_rate, or train.max_staleness if set.",
             {"masked": _value("masked_ratio")},
         ),
         Panel(
             "Worker-trainer mismatch",
             "suffix: nats",
-            "If high at the same weights, check the workers' engines; otherwise lower train.max_staleness.",
+            "If high at the same weights, check the workers' engines; otherwise lower train.learning_rate.",
             {"{{weights}} weights": _value("mismatch_nats", "weights")},
         ),
         Panel(
@@ -253,7 +349,7 @@ FLEET = Board(
         Panel(
             "Version lag",
             "suffix: versions",
-            "A worker that stays behind cannot keep up with the store: check its network and its log.",
+            "A worker stays behind while it evaluates. At other times, check its network and its log.",
             {"{{worker}}": _value("worker_lag_versions", "worker")},
         ),
         Panel(
@@ -271,7 +367,7 @@ FLEET = Board(
         Panel(
             "From publish to applied",
             "s",
-            "Longer than a step, this wastes the worker: move the bucket nearer, or raise train.max_staleness.",
+            "Longer than a step, this ages all of the worker's groups: move the bucket nearer, or check its network.",
             {"{{worker}}": _value("worker_update_delay_seconds", "worker")},
         ),
         Panel(
@@ -283,4 +379,4 @@ FLEET = Board(
     ],
 )
 
-BOARDS = [THROUGHPUT, DROPPED_GROUPS, LEARNING, FLEET]
+BOARDS = [THROUGHPUT, DROPPED_GROUPS, WASTE, LEARNING, FLEET]

@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from russet.monitoring.diagnosis import diagnose
-from russet.monitoring.status import advice, score_text
+from russet.monitoring.status import activity_text, advice, score_text
 from russet.monitoring.terminal import duration, wrapped
 from russet.queues.summary import Score, StepMetrics, Summary
 
@@ -80,8 +80,9 @@ class Progress:
     def _live_view(self) -> RenderableType:
         """Build the live view: a progress bar with the current activity, the statistics, and any advice."""
         summary = self._summary()
-        activity: str = summary.activity
-        if activity in ("waiting for groups", "evaluating") and not any(each.present for each in summary.workers):
+        activity = activity_text(summary)
+        needs_workers = summary.activity in ("waiting for groups", "evaluating")
+        if needs_workers and not any(each.present for each in summary.workers):
             activity = "waiting for a worker"
         elif activity == "waiting for groups" and not (summary.prompts.waiting or summary.prompts.in_flight):
             activity = "waiting for prompts"
@@ -99,7 +100,7 @@ class Progress:
         if summary.last_step:
             figures.append(f"reward {summary.last_step.reward:.3f}")
         if summary.eval:
-            figures.append(f"held-out {summary.eval[-1].score:.3f}")
+            figures.append(f"held-out {summary.eval[-1].score:.3f} at step {summary.eval[-1].step}")
         figures.append(f"workers {sum(worker.present for worker in summary.workers)}")
         with self._lock:
             while len(self._token_counts) > 1 and now - self._token_counts[1][0] > RATE_SECONDS:

@@ -10,7 +10,9 @@ from russet.monitoring import charts
 from russet.monitoring.charts import Chart, lay_out_chart
 from russet.monitoring.diagnosis import diagnose
 from russet.monitoring.panels import BOARDS
-from russet.monitoring.status import headline, worker_problems, worker_state
+from russet.monitoring.status import group_time, headline, staleness_line, worker_problems, worker_state
+from russet.monitoring.waste import FATES, TokenFates, fates_by_length, length_range, run_fates
+from russet.monitoring.waste_findings import is_too_slow
 from russet.queues.summary import Summary
 from russet.queues.verdicts import DROPS, MEANINGS
 
@@ -22,6 +24,7 @@ MAX_WORKERS = 1000
 _ADVICE = {panel.title: panel.advice for board in BOARDS for panel in board.panels}
 _ADVICE |= {
     "Reward": "If it stays level and no problem is shown above, raise train.learning_rate.",
+    "Staleness": "The mean age in steps of each step's groups. Slow workers and long samples raise it.",
     "Tokens a second": "Sampled for the step's groups, flat ones included. If it is low, add workers.",
 }
 _CURVES = {
@@ -42,7 +45,7 @@ _CURVES = {
 
 
 def render_report(summary: Summary, metrics: Iterable[Row] | None, samples: Iterable[Row]) -> str:
-    """Return the run's report as HTML, with its findings, charts, drops, workers and sample answers.
+    """Return the run's report as HTML, with its findings, charts, waste, drops, workers and sample answers.
 
     `metrics` and `samples` are the rows of metrics.jsonl and samples.jsonl. `metrics` is None when the run's folder is
     not at hand, and the report then says so.
@@ -61,6 +64,11 @@ def render_report(summary: Summary, metrics: Iterable[Row] | None, samples: Iter
         if count := summary.dropped.get(verdict):
             drops.append((verdict.value, count, count / groups, MEANINGS[verdict]))
     early, late = _early_and_late_samples(samples)
+    workers = sorted(summary.workers, key=lambda worker: -worker.tokens)[:MAX_WORKERS]
+    fates = {
+        "By worker": [(worker.name, TokenFates(worker.tokens_by_fate)) for worker in workers if worker.tokens_by_fate],
+        "By sample length": [(length_range(longest), each) for longest, each in fates_by_length(summary).items()],
+    }
     return templates.get_template("report.html").render(
         summary=summary,
         headline=headline(summary),
@@ -71,7 +79,13 @@ def render_report(summary: Summary, metrics: Iterable[Row] | None, samples: Iter
         frame=charts,
         groups=groups,
         drops=sorted(drops, key=lambda drop: -drop[1]),
-        workers=sorted(summary.workers, key=lambda worker: -worker.tokens)[:MAX_WORKERS],
+        workers=workers,
+        staleness=staleness_line(summary),
+        run_fates=run_fates(summary),
+        fate_tables=fates,
+        fate_names=FATES,
+        group_time=group_time,
+        is_too_slow=is_too_slow,
         drop_reasons=[verdict.value for verdict in DROPS],
         worker_state=worker_state,
         samples={"Early": early, "Late": late},
@@ -104,20 +118,21 @@ def _build_charts(summary: Summary, metrics: Iterable[Row]) -> list[Chart]:
 
 def _early_and_late_samples(samples: Iterable[Row]) -> tuple[list[Row], list[Row]]:
     """Pick a few answers from the first and the last evaluation, or training samples if there were not two."""
-    first_held_out: list[Row] = []
-    last_held_out: list[Row] = []
+    held_out: dict[int, dict[int, Row]] = defaultdict(dict)
     early: list[Row] = []
     late: deque[Row] = deque(maxlen=SAMPLES_SHOWN)
     for row in samples:
         if not row["held_out"]:
             (early if len(early) < SAMPLES_SHOWN else late).append(row)
-        elif not first_held_out or row["step"] == first_held_out[0]["step"]:
-            first_held_out.append(row)
-        else:
-            last_held_out = [*(each for each in last_held_out if each["step"] == row["step"]), row]
-    if last_held_out:
-        return first_held_out[:SAMPLES_SHOWN], last_held_out[:SAMPLES_SHOWN]
-    return (early, list(late)) if early else (first_held_out[:SAMPLES_SHOWN], [])
+            continue
+        # Evaluations run beside training, and need not finish in order. Only the first and the last are kept.
+        held_out[row["step"]][row["prompt_id"]] = row
+        if len(held_out) > 2:
+            del held_out[sorted(held_out)[1]]
+    answers = [list(held_out[step].values())[:SAMPLES_SHOWN] for step in sorted(held_out)]
+    if len(answers) == 2:
+        return answers[0], answers[1]
+    return (early, list(late)) if early or not answers else (answers[0], [])
 
 
 def _display_text(value: str | list[dict[str, str]]) -> str:

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import Group, RenderableType
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from russet.monitoring.diagnosis import diagnose
-from russet.monitoring.terminal import printable, wrapped
+from russet.monitoring.findings import awaited_names, listed
+from russet.monitoring.terminal import duration, printable, wrapped
+from russet.monitoring.waste import FATES, TokenFates, fates_by_length, length_range, run_fates
+from russet.monitoring.waste_findings import is_too_slow, too_slow_workers
 from russet.queues.summary import Score, Summary, WorkerSummary
 from russet.queues.verdicts import DROPS, MEANINGS
 
@@ -37,19 +40,28 @@ def score_text(score: Score) -> str:
     return f"{score.score:.3f} at step {score.step}{partial}"
 
 
+def activity_text(summary: Summary) -> str:
+    """Say what a live trainer is doing, naming the workers for whom it is holding a batch."""
+    names = awaited_names(summary)
+    doing = f"holding a full batch for {printable(listed(names))}" if names else summary.activity
+    return f"{doing}, while workers evaluate" if summary.evaluations_running and doing != "evaluating" else doing
+
+
 def headline(summary: Summary) -> str:
     """Return one sentence that gives the run's step, and what it is doing or why it ended."""
     where = f"step {summary.steps} of {summary.target_steps}"
     if summary.state == "running":
-        return f"Run {summary.run} is at {where}, {summary.activity}."
+        return f"Run {summary.run} is at {where}, {activity_text(summary)}."
     verb = "was interrupted" if summary.state == "interrupted" else summary.state
     return printable(f"Run {summary.run} {verb} at {where}: {summary.reason}.")
 
 
 def outcome_lines(summary: Summary) -> list[str]:
-    """Return lines that count the prompts by state and the dropped groups by reason, and give the held-out scores."""
+    """Return lines that count the prompts, the sampled tokens and the dropped groups, and give the held-out scores."""
     counts = [f"{count} {state.replace('_', ' ')}" for state, count in summary.prompts.model_dump().items()]
     lines = [f"Prompts: {', '.join(counts)}."]
+    if (fates := run_fates(summary)).total:
+        lines.append(f"Sampled tokens: {fates_text(fates)}.")
     for verdict in DROPS:
         if count := summary.dropped.get(verdict):
             lines.append(f"Dropped as {verdict}: {count}. {MEANINGS[verdict]}")
@@ -58,6 +70,20 @@ def outcome_lines(summary: Summary) -> list[str]:
         change = f" -> {score_text(last)}" if last != first else ""
         lines.append(f"Held-out score: {score_text(first)}{change}.")
     return lines
+
+
+def fates_text(fates: TokenFates) -> str:
+    """Give the share of each fate, such as "70% trained, 30% flat, 0% stale, 0% withdrawn, 0% dropped"."""
+    return ", ".join(f"{fates.percentage(fate)} {fate}" for fate in FATES)
+
+
+def staleness_line(summary: Summary) -> str | None:
+    """Return a sentence that gives the staleness bound and the reason for it, if the summary has them."""
+    if not (staleness := summary.staleness):
+        return None
+    steps = f"{staleness.bound} step{'' if staleness.bound == 1 else 's'}"
+    joint = ". It follows drift, and" if staleness.adaptive else ", because"
+    return printable(f"Staleness bound: {steps}{joint} {staleness.reason}.")
 
 
 def advice(summary: Summary) -> list[str]:
@@ -74,11 +100,21 @@ def worker_state(worker: WorkerSummary) -> str:
     return "busy" if worker.leases else "idle"
 
 
+def group_time(worker: WorkerSummary) -> str:
+    """Format the time that a worker takes for a group, or return an empty string if it has not been timed."""
+    seconds = worker.seconds_per_group
+    return "" if seconds is None else f"{seconds:.1f}s" if seconds < 10 else duration(seconds)
+
+
 def worker_problems(summary: Summary) -> list[WorkerProblem]:
-    """Return each distinct problem that workers have, naming those workers, whether or not they are still present."""
+    """Return each distinct problem that workers have, naming those workers, whether or not they are still present.
+
+    Those that are too slow are left out, since one finding covers them all.
+    """
     names_by_problem = defaultdict(list)
+    covered = {worker.id for worker in too_slow_workers(summary)}
     for worker in summary.workers:
-        if worker.problem:
+        if worker.problem and worker.id not in covered:
             names_by_problem[worker.problem].append(printable(worker.name))
     problems = []
     for problem, names in names_by_problem.items():
@@ -89,8 +125,10 @@ def worker_problems(summary: Summary) -> list[WorkerProblem]:
 
 
 def status_view(summary: Summary) -> RenderableType:
-    """Build what `russet status` prints: the headline, counts, advice, workers' problems and a table of workers."""
+    """Build what `russet status` prints: the headline, counts, advice, and tables of workers and of tokens."""
     parts: list[RenderableType] = [wrapped(headline(summary), "bold"), *map(wrapped, outcome_lines(summary))]
+    if bound := staleness_line(summary):
+        parts.append(wrapped(bound))
     parts += [wrapped(line, "yellow") for line in advice(summary)]
     # Problems are too long for a cell. They come before the table, since a live view crops what is below the screen.
     for problem in worker_problems(summary):
@@ -99,6 +137,13 @@ def status_view(summary: Summary) -> RenderableType:
             parts.append(wrapped(f"  {problem.command}"))
     if summary.workers:
         parts += [Text(), _worker_table(summary.workers)]
+    by_worker = [
+        (worker.name, TokenFates(worker.tokens_by_fate)) for worker in summary.workers if worker.tokens_by_fate
+    ]
+    by_length = [(length_range(longest), fates) for longest, fates in fates_by_length(summary).items()]
+    for heading, rows in (("By worker", by_worker), ("By sample length", by_length)):
+        if rows:
+            parts += [Text(), _fates_table(heading, rows)]
     return Group(*parts)
 
 
@@ -120,14 +165,24 @@ def closing_lines(summary: Summary, samples: Iterable[dict[str, Any]], made: dic
 
 
 def _worker_table(workers: Iterable[WorkerSummary]) -> Table:
-    """Build a table with each worker's engine, version, totals and state."""
-    table = Table("Worker", "Engine", "Version", "Groups", "Dropped", "Tokens", "State", box=None, pad_edge=False)
+    """Build a table with each worker's engine, version, totals, time for a group and state."""
+    headings = ("Worker", "Engine", "Version", "Groups", "Dropped", "Tokens", "A group", "State")
+    table = Table(*headings, box=None, pad_edge=False)
     for worker in workers:
         dropped = sum(worker.receipts.get(verdict, 0) for verdict in DROPS)
         version = "" if worker.version is None else worker.version
-        state = "see above" if worker.problem else worker_state(worker)
-        cells = (worker.name, worker.engine, version, worker.groups, dropped, worker.tokens, state)
+        state = "too slow" if is_too_slow(worker) else "see above" if worker.problem else worker_state(worker)
+        cells = (worker.name, worker.engine, version, worker.groups, dropped, worker.tokens, group_time(worker), state)
         table.add_row(*(Text(printable(str(cell), MAX_CELL_CHARACTERS)) for cell in cells))
+    return table
+
+
+def _fates_table(heading: str, rows: Iterable[tuple[str, TokenFates]]) -> Table:
+    """Build a table with each named row's tokens, and the share of them that met each fate."""
+    figures = (Column(name.capitalize(), justify="right", no_wrap=True) for name in ("tokens", *FATES))
+    table = Table(heading, *figures, box=None, pad_edge=False)
+    for name, fates in rows:
+        table.add_row(Text(printable(name, MAX_CELL_CHARACTERS)), f"{fates.total:,}", *map(fates.percentage, FATES))
     return table
 
 
@@ -136,16 +191,15 @@ def _example_samples(samples: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
 
     A run with no evaluation gives one training sample from its last step.
     """
-    first: dict[int, dict[str, Any]] = {}
-    last: dict[int, dict[str, Any]] = {}
+    answers: dict[int, dict[int, dict[str, Any]]] = defaultdict(dict)
     trained = None
     for row in samples:
         if row["held_out"]:
-            first.setdefault(row["prompt_id"], row)
-            last[row["prompt_id"]] = row
+            answers[row["prompt_id"]][row["step"]] = row
         elif trained is None or row["step"] > trained["step"]:
             trained = row
-    if not last:
+    # Evaluations run beside training, and need not finish in order.
+    ends = [[by_step[step] for step in sorted({min(by_step), max(by_step)})] for by_step in answers.values()]
+    if not ends:
         return [trained] if trained else []
-    chosen = max(last, key=lambda prompt_id: abs(last[prompt_id]["reward"] - first[prompt_id]["reward"]))
-    return [first[chosen]] if last[chosen] is first[chosen] else [first[chosen], last[chosen]]
+    return max(ends, key=lambda rows: abs(rows[-1]["reward"] - rows[0]["reward"]))

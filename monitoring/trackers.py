@@ -37,6 +37,8 @@ class Trackers:
         """Open the trackers. `settings` are the recipe's keys, and `step` is where the run starts or resumes."""
         self._cleanup = ExitStack()
         self._writers: dict[str, Writer] = {}
+        self._scores: dict[int, float] = {}
+        """This term's held-out scores, by step."""
         if config.tensorboard:
             with self._dropped_on_error("TensorBoard"):
                 self._writers["TensorBoard"] = self._open_tensorboard(folder, step)
@@ -46,10 +48,17 @@ class Trackers:
 
     def record(self, event: StepMetrics | Score) -> None:
         """Send a step's metrics, or a held-out score, to every tracker."""
-        scalars = {"eval/score": event.score} if isinstance(event, Score) else _scalars(event)
+        if isinstance(event, Score):
+            self._scores[event.step] = event.score
+            # A score can arrive after a later step's. TensorBoard takes that for a restart and forgets the later ones,
+            # and Weights & Biases sums up a run by the last value, so the later ones are sent again.
+            points = [(step, {"eval/score": self._scores[step]}) for step in sorted(self._scores) if step >= event.step]
+        else:
+            points = [(event.step, _scalars(event))]
         for name, write in list(self._writers.items()):
             with self._dropped_on_error(name):
-                write(event.step, scalars)
+                for step, scalars in points:
+                    write(step, scalars)
 
     def close(self) -> None:
         """Flush and close every tracker."""

@@ -1,7 +1,8 @@
 """The text of `russet why`: which of a worker's groups were counted, which were not, and the reason and cure."""
 
-from russet.monitoring.status import worker_state
+from russet.monitoring.status import fates_text, worker_state
 from russet.monitoring.terminal import printable
+from russet.monitoring.waste import TokenFates
 from russet.queues.summary import Account, Standing, WorkerSummary
 from russet.queues.verdicts import DROPS, MEANINGS
 
@@ -21,6 +22,8 @@ def _worker_lines(worker: WorkerSummary) -> list[str]:
         f"  Counted: {receipts.get('trained', 0)} groups trained, and {receipts.get('flat', 0)} flat, "
         f"which is honest work with nothing to learn from. {worker.tokens:,} tokens in all.",
     ]
+    if worker.tokens_by_fate:
+        lines.append(f"  Its tokens for training: {fates_text(TokenFates(worker.tokens_by_fate))}.")
     for verdict in DROPS:
         if count := receipts.get(verdict):
             detail = worker.details.get(verdict)

@@ -2,12 +2,14 @@
 
 import pytest
 
-from russet.monitoring.diagnosis import KINDS, diagnose
+from russet.monitoring.diagnosis import diagnose
+from russet.monitoring.findings import KINDS
 from russet.monitoring.report import render_report
 from russet.monitoring.status import status_view
 from russet.producers.dispatch.recent import RecentStats
 from russet.queues.summary import REWARD_REACHED, PromptCounts, Recent, Summary, WorkerSummary
 from russet.queues.verdicts import Verdict
+from tests.support.fates import ADAPTIVE, fixed, fleet_summary, worker
 from tests.support.messages import group, sample
 
 HEALTHY = {"groups": 64, "flat": 30, "mismatch": 0.03, "seconds": 200, "trainer_waiting": 0.2, "workers_idle": 0.2}
@@ -34,6 +36,17 @@ CASES = {
     "too_few_workers": (summary(trainer_waiting=0.8), "RUSSET_GROUPS"),
     "narrow_window": (summary(trainer_waiting=0.8, workers_idle=0.8), "train.max_staleness"),
     "too_many_workers": (summary(workers_idle=0.8), "train.groups_per_step"),
+    "too_slow": (fleet_summary([worker("a"), worker("b").model_copy(update={"needs_staleness": 40})]), "staleness=40"),
+    "fast_drift": (
+        fleet_summary(
+            staleness=ADAPTIVE.model_copy(update={"bound": 2}), recent=Recent(seconds=99, trainer_holding=0.3)
+        ),
+        "train.learning_rate",
+    ),
+    "holding": (summary(trainer_waiting=0.9, trainer_holding=0.8), "train.max_staleness"),
+    "worker_waste": (fleet_summary([worker("a", trained=9), worker("b", withdrawn=9)]), "queue.max_hold"),
+    "long_waste": (fleet_summary(by_length={"8": {"trained": 9}, "64": {"withdrawn": 9}}), "queue.max_hold"),
+    "waste": (fleet_summary([worker("a", trained=9, withdrawn=9)], staleness=fixed(2)), "train.max_staleness from 2"),
 }
 
 
@@ -72,8 +85,8 @@ def test_the_evidence_follows_what_happened_lately():
         (1000, "training", True),
         (3000, "waiting for groups", True),
     ]:
-        stats.count_time(now, activity, has_prompts, 0.25)
-    stats.count_time(9000, "waiting for groups", False, 1.0)
+        stats.count_time(now, activity, has_prompts, 0.25, holding=False)
+    stats.count_time(9000, "waiting for groups", False, 1.0, holding=False)
     recent = stats.summary()
     assert (recent.groups, recent.flat, recent.dropped) == (63, 3, {"stale": 1})
     assert (recent.cut_off, recent.trainer_waiting, recent.workers_idle) == pytest.approx((30 / 63, 1, 0.25), abs=0.01)

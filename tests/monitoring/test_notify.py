@@ -73,3 +73,12 @@ def test_trackers_get_the_figures_and_tensorboard_forgets_what_a_resume_rolled_b
     assert [(event.step, event.value) for event in events] == [(1, 0.5), (2, 1.5)]
     logged = next(tmp_path.glob("wandb/offline-*/*.wandb")).read_bytes()
     assert (b"eval/score" in logged, b"hunter2" in logged, "failed" in caplog.text) == (True, False, False)
+
+
+def test_a_score_that_arrives_late_keeps_its_step_and_is_followed_by_the_later_ones(tmp_path):
+    trackers = Trackers(LogSection(tensorboard=True), "r", tmp_path, {}, 0)
+    for step in (0, 50, 25):
+        trackers.record(Score(step=step, version=step, score=step / 100, prompts=1))
+    trackers.close()
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("eval/score")
+    assert [(event.step, event.value) for event in events] == [(0, 0), (50, 0.5), (25, 0.25), (50, 0.5)]

@@ -38,6 +38,7 @@ def hostile():
     summary, metrics, samples = made_up_run(workers=4, steps=20)
     for worker, text in zip(summary.workers, HOSTILE, strict=True):
         worker.name = worker.engine = worker.problem = text
+        worker.tokens_by_fate = summary.work.tokens_by_length["8"] = {"trained": 1}
     for row in samples:
         row |= {"prompt": [{"role": "user", "content": HOSTILE[0]}], "completion": HOSTILE[3], "outcome": HOSTILE[0]}
     for row in metrics:
@@ -68,8 +69,11 @@ def test_it_opens_offline_in_chromium_with_nothing_on_the_console(hostile, tmp_p
     assert "CONSOLE" in opened(hostile.replace("</body>", "<script>1</script></body>")).stderr
 
 
-def test_it_has_the_curves_the_drops_and_answers_from_early_and_late():
-    text = Page(render_report(*made_up_run(workers=2, steps=100))).text
+@pytest.mark.parametrize("order", [[0, 25, 50, 75, 100], [25, 0, 100, 50, 75]], ids=str)
+def test_it_has_the_curves_the_drops_and_answers_from_early_and_late_in_whatever_order_evaluations_ended(order):
+    summary, metrics, samples = made_up_run(workers=2, steps=100)
+    samples.sort(key=lambda row: order.index(row["step"]) if row["held_out"] else 0)
+    text = Page(render_report(summary, metrics, samples)).text
     for part in ("Reward", "Held-out score", "Entropy", "Gradient norm", "Delta size", "stale", "worker 1"):
         assert part in text
     assert text.index("Early") < text.index("Step 0, held out") < text.index("Late") < text.index("Step 100, held out")

@@ -5,10 +5,12 @@ import re
 from urllib.request import urlopen
 
 import orjson
+import pytest
 
 from russet.monitoring.alerts import ALERTS
 from russet.monitoring.boards import board_json
 from russet.monitoring.panels import BOARDS
+from russet.monitoring.waste import FATES
 from tests.support.prometheus import promtool, scraping
 from tests.support.runs import BIN, FAULTY, until
 from tests.support.tiny import prompts, write_rows
@@ -66,6 +68,10 @@ def test_every_panel_and_alert_has_data_and_the_totals_are_those_of_status(run, 
         counted = {each["metric"]["receipt"]: int(each["value"][1]) for each in value(totals)}
         assert counted == status["dropped"] | {key: status["prompts"][key] for key in ("trained", "flat")}
         assert (counted["env_error"], counted["bad_reward"]) == (4, 4)
+        (by_fate,) = (panel["targets"][0]["expr"] for panel in panels if panel["title"].startswith("Share of each w"))
+        tokens = status["workers"][0]["tokens_by_fate"]
+        shares = {each["metric"]["fate"]: float(each["value"][1]) for each in value(by_fate)}
+        assert shares == pytest.approx({fate: tokens.get(fate, 0) / sum(tokens.values()) for fate in FATES})
         assert {each["metric"]["name"] for each in value('russet_worker_info{run="$run"}')} == {NAME}
         assert NAME in run.command("status")
         for url in (first.metrics_url, exported):

@@ -2,6 +2,7 @@
 
 import io
 
+import pytest
 from rich.console import Console
 
 from russet.monitoring.progress import Progress
@@ -19,7 +20,8 @@ def test_a_workers_name_stays_text():
     assert "[red]x" in console.file.getvalue()
 
 
-def test_a_run_ends_with_both_scores_a_changed_answer_and_the_models_place():
+@pytest.mark.parametrize("order", [1, -1], ids=["in order", "the first evaluation ends last"])
+def test_a_run_ends_with_both_scores_a_changed_answer_and_the_models_place(order):
     row = {"held_out": True, "prompt": "Which?", "outcome": "wrong", "reward": 0}
     samples = [
         row | {"prompt_id": 0, "step": 0, "completion": "same"},
@@ -28,7 +30,7 @@ def test_a_run_ends_with_both_scores_a_changed_answer_and_the_models_place():
         row | {"prompt_id": 1, "step": 9, "completion": "goat", "outcome": "right", "reward": 1},
     ]
     lines = closing_lines(
-        Summary(run="r", state="finished", reason="done", eval=SCORES), samples, {"Model": "runs/r/model"}
+        Summary(run="r", state="finished", reason="done", eval=SCORES), samples[::order], {"Model": "runs/r/model"}
     )
     assert lines[-5:] == [
         "Held-out score: 0.250 at step 0 -> 1.000 at step 9 (partial: 3 prompts).",
@@ -44,5 +46,5 @@ def test_a_terminal_shows_what_the_run_is_waiting_for():
     summary = Summary(run="r", steps=3, target_steps=9, eval=SCORES[:1], activity="waiting for groups")
     with Progress(console, lambda: summary).showing():
         pass
-    for shown in ("step 3/9", "waiting for a worker", "held-out 0.250", "workers 0", "tokens/s"):
+    for shown in ("step 3/9", "waiting for a worker", "held-out 0.250 at step 0", "workers 0", "tokens/s"):
         assert shown in console.file.getvalue()

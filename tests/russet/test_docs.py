@@ -6,8 +6,8 @@ import orjson
 import pytest
 
 from russet.monitoring.alerts import ALERTS
-from russet.monitoring.diagnosis import KINDS
 from russet.monitoring.exporter import HELP
+from russet.monitoring.findings import KINDS
 from russet.queues.verdicts import MEANINGS, Verdict
 from russet.recipe.schema import KEYS
 from tests.support.runs import ROOT
