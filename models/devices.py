@@ -8,6 +8,7 @@ import torch
 
 from russet.errors import UserError, brief
 from russet.models.cpu import sizes as cpu_sizes
+from russet.models.nvidia import check_gpu_is_usable
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,14 @@ def work_sizes(device: torch.device) -> WorkSizes:
 
 
 def best_device() -> torch.device:
-    """Return the device that RUSSET_DEVICE names, or else the first available of CUDA, MPS and the CPU."""
-    if name := os.environ.get("RUSSET_DEVICE"):
+    """Return the device that RUSSET_DEVICE names, or else the first available of CUDA, MPS and the CPU.
+
+    Raises UserError where that would leave an NVIDIA GPU idle because torch does not suit it or its driver.
+    """
+    name = os.environ.get("RUSSET_DEVICE")
+    if not name or name.startswith("cuda"):
+        check_gpu_is_usable()
+    if name:
         try:
             return torch.empty(0, device=name).device
         except (RuntimeError, AssertionError) as error:
@@ -61,6 +68,18 @@ def out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
         phrase in str(error) for phrase in ("out of memory", "can't allocate memory")
     )
+
+
+def free_gpu_memory(device: torch.device) -> int:
+    """Return the bytes of a CUDA card that no process holds, after this one has released what it is not using."""
+    release_cached_memory(device)
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def limit_gpu_memory(device: torch.device, more: float) -> None:
+    """Let this process take only `more` bytes of a CUDA card beyond what it holds. Past that, its allocations fail."""
+    limit = torch.cuda.memory_reserved(device) + max(0, more)
+    torch.cuda.set_per_process_memory_fraction(min(1.0, limit / torch.cuda.mem_get_info(device)[1]), device.index)
 
 
 def release_cached_memory(device: torch.device) -> None:

@@ -40,8 +40,8 @@ class TextActor(Actor):
     _spec: TextSpec
     _digest: str
     _token_env: TokenEnv
-    _machine: Machine
     # Set by `load`.
+    _machine: Machine
     _engine: Engine
     _rollouts: Rollouts
 
@@ -70,7 +70,7 @@ class TextActor(Actor):
         return self._rollouts.blocked
 
     def prepare(self, head: Head) -> None:
-        """Load the run's environment and tokenizer, and measure the machine."""
+        """Load the run's environment and tokenizer, and check that the engine can run here."""
         context = self._context
         spec = TextSpec.of(head.spec)
         self._spec = spec
@@ -83,12 +83,15 @@ class TextActor(Actor):
         limits = TokenLimits(spec.vocabulary, spec.context, frozenset(spec.stop_ids))
         tags = spec.env.get("tool_format") == "tags"
         self._token_env = TokenEnv(environment, Tokenizer(context.model_folder), limits, tags)
-        machine = machine_for(self._engine_name)
-        self._machine = replace(machine, memory=min(machine.memory, context.settings.memory_bytes or machine.memory))
+        machine_for(self._engine_name)  # This also imports the engine's library while the trainer is still loading.
 
     def load(self, head: Head) -> Weights:
         """Size the decode batch to the machine, and return a new engine whose weights are still to be written."""
         spec = self._spec
+        # Measured only now that there are weights, since a trainer on the same GPU has then taken its share.
+        machine = machine_for(self._engine_name)
+        allowed = self._context.settings.memory_bytes or machine.memory
+        self._machine = replace(machine, memory=min(machine.memory, allowed))
         groups = self._context.settings.groups or self._groups_that_fit(head)
         weight_format = WeightFormat(spec.plane, spec.lora_rank, spec.lora_alpha)
         self._engine = load_engine(

@@ -19,7 +19,15 @@ from russet.consumers.text.memory import Machine, usable
 from russet.errors import brief
 from russet.models.cpu.cores import cores
 from russet.models.cpu.linear import WeightPacker
-from russet.models.devices import best_device, compute_dtype, one_thread_only, out_of_memory, release_cached_memory
+from russet.models.devices import (
+    best_device,
+    compute_dtype,
+    free_gpu_memory,
+    limit_gpu_memory,
+    one_thread_only,
+    out_of_memory,
+    release_cached_memory,
+)
 from russet.models.network import Network
 from russet.weights.planes import Bits, WeightFormat
 from russet.weights.updates import Patch
@@ -29,20 +37,8 @@ def describe_machine() -> Machine:
     """Return what this machine offers the torch engine: a CUDA card's free memory, or else all of the host's."""
     device = best_device()
     if device.type == "cuda":
-        free, _ = torch.cuda.mem_get_info(device)
-        return Machine(free, value_bytes=compute_dtype(device).itemsize, most_groups=32, card=True)
+        return Machine(free_gpu_memory(device), value_bytes=compute_dtype(device).itemsize, most_groups=32, card=True)
     return Machine(psutil.virtual_memory().total, value_bytes=4, most_groups=8)
-
-
-def limit_gpu_memory(device: torch.device, memory: float) -> None:
-    """Cap this process's CUDA allocations at a worker's share of the card's free memory, or of `memory` if less.
-
-    A worker loads its engine after the trainer's smoke step, so a trainer on the same card already holds what it
-    needs. Past the cap it is the worker whose allocation fails, and it goes on with a smaller batch.
-    """
-    free, total = torch.cuda.mem_get_info(device)
-    budget = usable(int(min(memory, free)), card=True) + torch.cuda.memory_reserved(device)
-    torch.cuda.set_per_process_memory_fraction(min(1.0, budget / total), device.index)
 
 
 class TorchEngine:
@@ -56,7 +52,9 @@ class TorchEngine:
     ) -> None:
         device = best_device()
         if device.type == "cuda":
-            limit_gpu_memory(device, memory)
+            # A trainer on the same card already holds what its smoke step needed. With this cap it is the worker whose
+            # allocation fails, and it goes on with a smaller batch.
+            limit_gpu_memory(device, usable(int(min(memory, free_gpu_memory(device))), card=True))
         precision = getattr(torch, dtype) if dtype else compute_dtype(device)
         self._network = Network.uninitialised(folder, vocabulary, device, precision)
         if weight_format.lora_rank:
