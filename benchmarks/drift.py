@@ -1,6 +1,6 @@
 """How far the policy drifts from a group's weights, by learning rate and by the group's age in steps.
 
-The result is the mean of the two bundled CPU tasks. With --write it replaces drift.json, which `benchmarks.fleet` reads.
+The result is the mean of the two bundled CPU tasks. --write replaces drift.json, which `benchmarks.fleet` reads.
 """
 
 import json
