@@ -29,17 +29,20 @@ BATCH_SIZES = (8, 16, 48)
 def measured_drift(learning_rate: float) -> Callable[[int], float]:
     """Return drift as a function of age, from `benchmarks.drift`'s figures for the nearest learning rate.
 
-    Between the measured ages it is a power law. Past the last, it goes on with the last power, and at least linearly.
+    It is interpolated between the measured ages. The least figure is rounding, which does not grow. Past the last age,
+    the rest grows with the square of age, as it does when every step moves the policy the same way.
     """
     table = json.loads(Path(__file__).with_name("drift.json").read_text())
     by_age = table[min(table, key=lambda rate: abs(math.log(float(rate) / learning_rate)))]
-    ages, drifts = np.log([(int(age), drift) for age, drift in by_age.items()]).T
-    power = max(1.0, (drifts[-1] - drifts[-2]) / (ages[-1] - ages[-2]))
+    ages = [int(age) for age in by_age]
+    drifts = list(by_age.values())
+    rounding = min(drifts)
 
     @functools.cache
     def drift(age: int) -> float:
-        log_age = math.log(max(age, 1))
-        return math.exp(np.interp(log_age, ages, drifts) + power * max(0.0, log_age - ages[-1]))
+        if age <= ages[-1]:
+            return float(np.interp(age, ages, drifts))
+        return rounding + (drifts[-1] - rounding) * (age / ages[-1]) ** 2
 
     return drift
 
