@@ -103,7 +103,7 @@ def worker_state(worker: WorkerSummary) -> str:
 def group_time(worker: WorkerSummary) -> str:
     """Format the time that a worker takes for a group, or return an empty string if it has not been timed."""
     seconds = worker.seconds_per_group
-    return "" if seconds is None else f"{seconds:.1f}s" if seconds < 10 else duration(seconds)
+    return "" if seconds is None else f"{seconds:.2g}s" if seconds < 10 else duration(seconds)
 
 
 def worker_problems(summary: Summary) -> list[WorkerProblem]:

@@ -26,7 +26,7 @@ DROPS = tuple(verdict for verdict in Verdict if verdict not in (Verdict.TRAINED,
 MEANINGS = {
     Verdict.TRAINED: "The group was part of a step.",
     Verdict.FLAT: "Its rewards were all equal: honest work, but nothing to learn from.",
-    Verdict.STALE: "Its weights were too old by the time a batch could take it. `russet status` names any cure.",
+    Verdict.STALE: "By the time a batch could take it, its weights were older than the staleness bound allows.",
     Verdict.SUPERSEDED: "The run was not waiting for it any more. Its prompt is not lost.",
     Verdict.DUPLICATE: "It had already arrived, and the first copy counted.",
     Verdict.WRONG_SIZE: "It has the wrong number of samples. Install the trainer's russet on the worker.",
