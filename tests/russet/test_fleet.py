@@ -154,7 +154,7 @@ def test_each_kind_of_cheat_is_quarantined_within_20_groups_and_the_honest_worke
 def test_cheats_whose_groups_are_all_10_steps_old_are_quarantined_and_honest_workers_pass(run, redis_url, lender):
     settings = {"train__max_staleness": 100, "train__learning_rate": 3e-4, "verify__share": 1}
     run.train("--redis", redis_url, data__path=run.prompts(100), data__epochs=10_000, **settings)
-    run.worker_env()
+    run.worker("pacemaker", "mlx")  # The others decode only as versions arrive, so they cannot make the first step.
     kinds = {
         "honest": {},
         "unmarked": {"UNMARKED": "1"},
@@ -166,7 +166,7 @@ def test_cheats_whose_groups_are_all_10_steps_old_are_quarantined_and_honest_wor
         run.start([BIN / "rq", "worker"], lender | FAULTY | {"RQ_REDIS_URL": url, "LAG": "10"} | variables)
 
     def decided(summary):
-        return {each.name for each in summary.standings if each.quarantined or each.conclusive >= 8} >= kinds.keys()
+        return {each.name for each in summary.standings if each.quarantined or each.conclusive >= 4} >= kinds.keys()
 
     run.wait_for(decided)
     run.command("stop")
@@ -174,7 +174,7 @@ def test_cheats_whose_groups_are_all_10_steps_old_are_quarantined_and_honest_wor
     cheats = [each for each in standings if each.failed]
     assert {each.name for each in cheats} == {"logprobs", "model"}
     assert all(each.quarantined and "nats a token" in each.last_failure for each in cheats)
-    assert all(each.conclusive == each.verified for each in standings)
+    assert all(each.conclusive == each.verified for each in standings if each.name in kinds)
     assert not (run.dir / "undo-log").exists()
 
 

@@ -12,6 +12,7 @@ from russet.consumers.text.episodes import play_group
 from russet.environments.chat import Tokenizer
 from russet.environments.protocol import Environment, Grade
 from russet.environments.token_env import TokenEnv, TokenLimits
+from russet.producers.dispatch.staleness import WIDEST
 from russet.queues.verdicts import Rejected
 from russet.trainer.text import audit
 from russet.trainer.text.audit import Auditor
@@ -164,6 +165,10 @@ def test_a_group_older_than_the_log_is_stale_from_an_invite_and_inconclusive_fro
     assert trained.verdicts([too_old, replace(too_old, worker="own"), just_kept]) == ["stale", False, True]
     assert trained.verdicts([altered(too_old, reward=lambda _: 7.0)]) == ["bad_reward"]
     assert sorted(path.name for path in (tmp_path / "undo" / "0").iterdir()) == ["3", "4", "5"]
+
+
+def test_the_log_is_kept_for_as_long_as_an_adaptive_bound_can_admit_a_group():
+    assert audit.ADAPTIVE_MAX_AGE >= WIDEST
 
 
 def test_a_run_keeps_a_log_only_while_it_is_verified(fresh):

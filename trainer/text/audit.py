@@ -254,8 +254,8 @@ class Auditor:
             f"it began at version {group.first_version}, and the trainer can verify none before {self._oldest_version}"
         )
         if self._version - group.first_version <= self._max_age:
-            detail += ". If this recurs, free some space on the trainer's disk"
-            log.warning("A group from %s is dropped: %s.", group.worker, detail)
+            cure = "If this recurs with no other warning, free some space on the trainer's disk"
+            log.warning("A group from %s is dropped: %s. %s.", group.worker, detail, cure)
         return Rejected(Verdict.STALE, detail)
 
 
