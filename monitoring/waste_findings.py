@@ -14,7 +14,7 @@ from russet.monitoring.findings import (
 )
 from russet.monitoring.terminal import duration
 from russet.monitoring.waste import TokenFates, combined, fates_by_length, run_fates
-from russet.queues.summary import Summary, WorkerSummary
+from russet.queues.summary import Summary, WorkerSummary, admitting_settings
 from russet.queues.verdicts import DROPS, MEANINGS, Verdict
 
 WASTE_SHARE = 0.25
@@ -31,8 +31,6 @@ ENDING_WINDOWS = 10
 """A run's ending takes back up to one window of work. In fewer windows than this, that may be all its waste."""
 STARTING_BOUND = 16
 """An adaptive bound starts here, and only drift takes it lower."""
-HIGHEST_SETTING = 1000
-"""The most that `train.max_staleness` accepts."""
 HOLDING_SHARE = 0.25
 """The share of its time that the trainer must spend holding steps for a narrow bound to be worth naming."""
 
@@ -86,12 +84,7 @@ def _too_slow(summary: Summary, slow: list[WorkerSummary]) -> Finding:
         cause = f"worker {names} gets no prompts: at {longest} a group, it is too slow for the staleness bound"
     else:
         cause = f"workers {names} get no prompts: at up to {longest} a group, they are too slow for the staleness bound"
-    needed = slow[-1].needs_staleness or 0
-    if needed > HIGHEST_SETTING:
-        times = -(-needed // HIGHEST_SETTING)
-        setting = f"set train.max_staleness={HIGHEST_SETTING} and make train.groups_per_step {times} times as large"
-    else:
-        setting = f"set train.max_staleness={needed}"
+    setting = f"set {admitting_settings(slow[-1].needs_staleness or 0)}"
     if summary.staleness and summary.staleness.adaptive:
         return Finding("too_slow", cause, either(how_to_widen(summary), f"{setting}, which ignores drift"))
     return Finding("too_slow", cause, either(setting, "unset it so that the bound adapts"))

@@ -10,6 +10,8 @@ from russet.queues.messages import Message, State
 from russet.queues.verdicts import DROPS
 
 Activity = Literal["starting", "waiting for groups", "training", "evaluating", "checkpointing", "exporting", "ended"]
+HIGHEST_MAX_STALENESS = 1000
+"""The most that `train.max_staleness` accepts."""
 PHASES = ("training", "waiting", "idle", "evaluating", "checkpointing", "other")
 """What the trainer's time is counted under. Without a batch it is `waiting` if there are prompts, and else `idle`."""
 REWARD_REACHED = "its reward reached train.target_reward"
@@ -192,6 +194,14 @@ class StepMetrics(BaseModel):
     tokens_per_second: float = 0.0
     seconds: dict[str, float]
     prompt_ids: list[int]
+
+
+def admitting_settings(needs_staleness: int) -> str:
+    """Word the recipe settings that admit a worker which needs this staleness bound."""
+    if needs_staleness <= HIGHEST_MAX_STALENESS:
+        return f"train.max_staleness={needs_staleness}"
+    times = -(-needs_staleness // HIGHEST_MAX_STALENESS)
+    return f"train.max_staleness={HIGHEST_MAX_STALENESS} with a train.groups_per_step {times} times as large"
 
 
 class Summary(Message):

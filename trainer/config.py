@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from russet.queues.summary import HIGHEST_MAX_STALENESS
 from russet.sections import Section
 
 CEILINGS = {"full": 1e-4, "LoRA": 1e-3}
@@ -51,7 +52,7 @@ class TrainSection(Section):
     """The rank of the LoRA adapters to train. With 0, every weight is trained."""
     lora_alpha: float | None = Field(None, gt=0)
     """An adapter's output is scaled by this value divided by the rank. If unset, it is twice the rank."""
-    max_staleness: int | None = Field(None, ge=0, le=1000)
+    max_staleness: int | None = Field(None, ge=0, le=HIGHEST_MAX_STALENESS)
     """The most steps old that a group may be when it is trained on. If unset, the bound follows the measured drift."""
     max_idle: float = Field(1800.0, gt=0)
     """The run ends after this many seconds with prompts waiting but no usable group, or with a failing store."""

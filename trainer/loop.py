@@ -125,11 +125,13 @@ class Trainer:
         """Wait for the next batch, auditing groups meanwhile. None once the run is ending."""
 
         def audit(groups: Sequence[Group]) -> Sequence[Rejected | bool]:
+            self.coordinator.update_summary(activity="training")  # Or more workers would seem to be the cure.
             self.publisher.wait_until_read()  # An audit may put older weights in the learner while it runs.
             try:
                 return self.learner.verifier.check(groups)
             finally:
                 self.learner.rest()
+                self.coordinator.update_summary(activity="waiting for groups")
 
         self.coordinator.update_summary(activity="waiting for groups")
         self._waiting_since = time.monotonic()

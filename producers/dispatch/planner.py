@@ -13,6 +13,7 @@ from russet.producers.dispatch.ledger import Ledger
 from russet.producers.dispatch.prompt_queue import PendingPrompt
 from russet.producers.dispatch.speeds import Pace, bounds_needed
 from russet.queues.messages import TERM_SPAN, Job, Task
+from russet.queues.summary import admitting_settings
 
 OVERDUE_LATENCIES = 3
 OVERDUE_SECONDS = 10.0
@@ -27,7 +28,7 @@ MAX_LEASES = 1024
 """The most that one worker is dealt at once, since each of its heartbeats lists them all."""
 TOO_SLOW = (
     "it gets no prompts, since its groups take {seconds:.0f} s and would pass the staleness bound of {bound}. "
-    "train.max_staleness={needed} would admit it{or_else}"
+    "{settings} would admit it{or_else}"
 )
 
 AnyLedger = Ledger | EvaluationLedger
@@ -89,7 +90,10 @@ class Planner:
                 ", and so may a lower train.learning_rate" if bound.adaptive else ", and so may leaving that unset"
             )
             reason = TOO_SLOW.format(
-                seconds=timed[worker.id][0], bound=bound.steps, needed=needed[worker.id], or_else=or_else
+                seconds=timed[worker.id][0],
+                bound=bound.steps,
+                settings=admitting_settings(needed[worker.id]),
+                or_else=or_else,
             )
             if not worker.too_slow:
                 worker.notice = reason
