@@ -69,7 +69,7 @@ def test_status_names_the_workers_that_a_live_trainer_is_holding_for():
 
 
 def too_slow(name, needed):
-    notice = TOO_SLOW.format(seconds=needed * 10, bound=2, needed=needed, or_else="")
+    notice = TOO_SLOW.format(seconds=needed * 10, bound=2, settings=f"train.max_staleness={needed}", or_else="")
     return worker(name).model_copy(update={"needs_staleness": needed, "seconds_per_group": 600, "problem": notice})
 
 
