@@ -1,8 +1,10 @@
 """How much of what a slow, uneven fleet could sample is trained on, by the real dispatch logic on a virtual clock.
 
 The 14 workers take 1 to 10 minutes for a group of the mean length, and decode 1 to 8 groups at once. Three leave on
-the way. The recipe is the default one, and the policy drifts as drift.json says that a real model did. `ratio` is the
-tokens that were trained on or flat, over those that the fleet could have sampled if it were never idle.
+the way. The recipe is the default one, but with no evaluations unless `--evaluate` is given. The policy drifts as
+drift.json says that a real model did.
+
+`ratio` is the tokens that were trained on or flat, over those that the fleet could have sampled if it were never idle.
 """
 
 import functools

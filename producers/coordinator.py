@@ -168,7 +168,7 @@ class Coordinator:
                     self._notify()
                     return batch
                 expecting = bool(ledger.waiting or ledger.outstanding) and dispatcher.window.head is not None
-                if idle.expired(dispatcher.usable_groups, expecting and not dispatcher.awaited):
+                if idle.expired(dispatcher.usable_groups, expecting and not dispatcher.holds.active):
                     self.end(self._idle_ending())
                 if not self._trainer_waiting:
                     self._trainer_waiting = True

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from russet.producers.config import QueueSection
 from russet.producers.dispatch.admission import AdmissionWindow
 from russet.producers.dispatch.fleet import Fleet, Lease, WorkerState
-from russet.producers.dispatch.holds import awaited_workers
+from russet.producers.dispatch.holds import Holds
 from russet.producers.dispatch.intake import Intake, check_record
 from russet.producers.dispatch.leases import Leases
 from russet.producers.dispatch.ledger import Ledger
@@ -52,6 +52,7 @@ class Dispatcher:
         self.window = window
         self.trust = trust
         self.leases = Leases(rules.term, rules.queue, ledger, fleet)
+        self.holds = Holds(rules.queue)
         self.recent = RecentStats(fleet.work.seconds)
         self.spec_digest = rules.intake.spec.digest
         self.usable_groups = 0
@@ -121,6 +122,7 @@ class Dispatcher:
                 return self._postpone(worker_id, lease.id, prompt, rejected, now)
             return self._reject(worker_id, lease.id, prompt, rejected, now, false_claim=not record.failure)
         self.fleet.note_delivery(worker, lease, experience.steps, now)
+        self.holds.note_delivery(worker_id, lease, now)
         group = Group(prompt.id, prompt.row, experience, record.first_version, worker_id, lease.id)
         if not prompt.evaluation and self.trust.should_audit(group):
             return self.ledger.hold_for_audit(prompt, group)
@@ -288,7 +290,8 @@ class Dispatcher:
         ledger, window = self.ledger, self.window
         more_may_come = ledger.waiting or ledger.outstanding
         ready = len(ledger.buffered) >= (window.groups_per_step if more_may_come else 1)
-        self.awaited = awaited_workers(ledger, self.fleet, window, self.rules.queue, now) if ready else set()
+        self.holds.release_batch(now)
+        self.awaited = self.holds.awaited_workers(ledger, self.fleet, window, now) if ready else set()
         if not ready or self.awaited:
             self._trainer_waited = True
             return None

@@ -48,6 +48,8 @@ class Leases:
     def release(self, worker: WorkerState, lease: Lease, reason: str) -> None:
         """End a lease that its worker does not hold, and queue its prompt again without costing it an attempt."""
         self.close(worker, lease, Verdict.SUPERSEDED, reason)
+        if lease.prompt.evaluation:  # A worker that lost it again and again would keep the fleet at its version.
+            lease.prompt.avoid.add(worker.id)
         self.ledger_for(lease.prompt).give_back(lease.prompt)
         self.count_unfinished(worker, lease, "dropped")
 
@@ -75,7 +77,7 @@ class Leases:
         for evaluation in self.evaluations.values():
             if evaluation.pinning and head is not None and head > evaluation.version and not evaluation.queue:
                 evaluation.pinning = not all(
-                    worker.can_pin and worker.heartbeat and lease.job <= worker.heartbeat.last_job
+                    worker.can_pin and worker.heartbeat and lease.id in worker.heartbeat.holding
                     for worker, lease in self._leases_of(evaluation)
                 )
             if evaluation.pinning:

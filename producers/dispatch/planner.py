@@ -1,5 +1,6 @@
 """Decides which worker gets which prompt."""
 
+import heapq
 import itertools
 import math
 
@@ -21,9 +22,11 @@ OVERDUE_SECONDS = 10.0
 FAST_WITHIN = 3.0
 """A worker counts as fast if its groups take at most this many times as long as the fastest's."""
 RETIME_AFTER = 30
-"""A worker that is too slow is given one group again, to time it anew, after this many of its own latencies."""
+"""A worker that is too slow is given one group again, to time it anew, after this many times its groups' duration."""
 PINNED_SHARE = 0.25
 """An evaluation waits for all the fast workers to reach its version only for this share of the staleness bound."""
+ARRIVAL_SECONDS = 60.0
+"""Even then, the rest get this long after the first, or one group's time if that is less, to load the version too."""
 MAX_LEASES = 1024
 """The most that one worker is dealt at once, since each of its heartbeats lists them all."""
 TOO_SLOW = (
@@ -32,6 +35,11 @@ TOO_SLOW = (
 )
 
 AnyLedger = Ledger | EvaluationLedger
+
+
+def _best_evaluators(evaluation: EvaluationLedger, workers: list[WorkerState]) -> list[WorkerState]:
+    """Return those of the workers that keep their weights or, while the fleet is kept back and none does, them all."""
+    return [worker for worker in workers if worker.can_pin] or (workers if evaluation.pinning else [])
 
 
 class Planner:
@@ -52,6 +60,7 @@ class Planner:
         dispatcher = self._dispatcher
         ready = [worker for worker in dispatcher.fleet.present() if self._is_ready(worker)]
         self._judge_speeds(ready, now)
+        dispatcher.holds.release_overdue(now)
         for evaluation in dispatcher.leases.evaluations.values():
             self._fill_evaluation(evaluation, ready, now)
         samplers = [worker for worker in ready if self._is_fresh(worker) and not worker.too_slow]
@@ -73,11 +82,13 @@ class Planner:
             worker.totals.seconds_per_group = seconds and round(seconds, 3)
             if seconds is None or not worker.heartbeat.slots or worker.heartbeat.problem:
                 continue
-            if worker.too_slow and now - worker.delivered_at > RETIME_AFTER * seconds:
+            # Not by `seconds`, which one very short group can overstate a hundredfold.
+            if worker.too_slow and now - worker.delivered_at > RETIME_AFTER * worker.pace.mean_seconds:
                 worker.pace = Pace()
                 worker.allowance = 1.0
             else:
-                timed[worker.id] = (seconds, worker.heartbeat.slots / dispatcher.rules.intake.group_size)
+                groups = worker.heartbeat.slots / dispatcher.rules.intake.group_size
+                timed[worker.id] = (seconds, min(groups, worker.allowance))
         fastest = min((seconds for seconds, _ in timed.values()), default=math.inf)
         self._fast = {each.id for each in ready if each.id not in timed or timed[each.id][0] <= FAST_WITHIN * fastest}
         needed = bounds_needed(dispatcher.window, timed)
@@ -109,16 +120,26 @@ class Planner:
         """
         window = self._dispatcher.window
         able = [worker for worker in ready if worker.heartbeat and worker.heartbeat.slots]
-        fast = [worker for worker in able if worker.id in self._fast]
-        wanted = [worker for worker in fast if worker.can_pin] or (fast if evaluation.pinning else [])
+        # A worker that reports a problem may never load the version, so it is not waited for.
+        sound = [
+            worker
+            for worker in able
+            if worker.version == evaluation.version or (worker.heartbeat and not worker.heartbeat.problem)
+        ]
+        wanted = _best_evaluators(evaluation, [worker for worker in sound if worker.id in self._fast])
         evaluators = [worker for worker in wanted if worker.version == evaluation.version]
         overtaken = window.head is not None and window.head > evaluation.version
         urgent = overtaken and window.staleness(evaluation.version) > window.bound.steps * PINNED_SHARE
         if urgent and not evaluators:
-            stand_ins = (worker for worker in able if worker.can_pin and not worker.too_slow)
-            evaluators = [worker for worker in stand_ins if worker.version == evaluation.version]
+            stand_ins = [worker for worker in able if worker.version == evaluation.version and not worker.too_slow]
+            evaluators = _best_evaluators(evaluation, stand_ins)
+        if not evaluators:
+            return
+        if evaluation.reached_at is None:
+            evaluation.reached_at = now
         self._fill(evaluation, evaluators, now, trainer_waiting=True)
-        if urgent or (overtaken and evaluators == wanted):
+        patience = min(ARRIVAL_SECONDS, *(each.totals.seconds_per_group or math.inf for each in evaluators))
+        if (overtaken and evaluators == wanted) or (urgent and now - evaluation.reached_at >= patience):
             self._deal_by_speed(evaluation, [worker for worker in evaluators if worker.can_pin], now)
         if evaluation.began_at is None and evaluation.leased:
             evaluation.began_at = now
@@ -131,12 +152,13 @@ class Planner:
         def backlog(worker: WorkerState) -> float:
             return worker.load * ((worker.totals.seconds_per_group or 0.0) if timed else 1.0)
 
-        while workers := [worker for worker in workers if len(worker.leases) < MAX_LEASES]:
-            worker = min(workers, key=backlog)
-            if prompt := evaluation.queue.pop(worker.id, ready_ids, now):
+        heap = sorted((backlog(worker), index) for index, worker in enumerate(workers))
+        while heap and evaluation.queue:
+            _, index = heapq.heappop(heap)
+            worker = workers[index]
+            if len(worker.leases) < MAX_LEASES and (prompt := evaluation.queue.pop(worker.id, ready_ids, now)):
                 self._lease(evaluation, worker, prompt, now)
-            else:
-                workers.remove(worker)
+                heapq.heappush(heap, (backlog(worker), index))
 
     def _is_ready(self, worker: WorkerState) -> bool:
         """Whether a worker has this run's spec and this term's weights, and is neither hung nor refused."""
@@ -169,6 +191,8 @@ class Planner:
         self._deal_round_robin(ledger, workers, ready_ids, now, trainer_waiting)
         if trainer_waiting and (idle := [worker for worker in workers if not worker.leases]):
             self._withdraw_overdue(ledger, idle, now)
+            # At once, or the worker that was overdue could take the freed place with another prompt.
+            self._deal_round_robin(ledger, idle, ready_ids, now, trainer_waiting)
 
     def _deal_round_robin(
         self, ledger: AnyLedger, workers: list[WorkerState], ready_ids: set[str], now: float, trainer_waiting: bool
@@ -187,8 +211,8 @@ class Planner:
     def _withdraw_overdue(self, ledger: AnyLedger, idle: list[WorkerState], now: float) -> None:
         """Take back the leases that one of these idle workers would long since have finished, so that it can.
 
-        A group that is making progress stays. A held-out prompt moves only while the trainer has published
-        nothing newer, since after that the idle worker may be about to leave its version.
+        A group that is making progress stays for as long as a hold may last. A held-out prompt moves only while the
+        trainer has published nothing newer, since after that the idle worker may be about to leave its version.
         """
         dispatcher = self._dispatcher
         if isinstance(ledger, EvaluationLedger) and dispatcher.window.head != ledger.version:
@@ -202,11 +226,19 @@ class Planner:
                 prompt = lease.prompt
                 if dispatcher.leases.ledger_for(prompt) is not ledger or lease.issued_at >= overdue_before:
                     continue
-                advancing = lease.version is not None and is_progressing(worker, lease, dispatcher.rules.queue, now)
-                if not prompt.reassigned and not advancing:
+                if not prompt.reassigned and not self._is_worth_waiting_for(worker, lease, now):
                     prompt.reassigned = True
                     prompt.avoid.add(worker.id)
                     dispatcher.leases.withdraw(worker, lease, "the trainer was waiting, and a faster worker was idle")
+
+    def _is_worth_waiting_for(self, worker: WorkerState, lease: Lease, now: float) -> bool:
+        """Whether an overdue lease has begun and is advancing and, if the trainer needs it for a batch, may be held."""
+        dispatcher = self._dispatcher
+        if lease.version is None:
+            return False
+        if lease.prompt.evaluation or dispatcher.awaited:
+            return is_progressing(worker, lease, dispatcher.rules.queue, now)
+        return dispatcher.holds.keeps_overdue(worker, lease, now)
 
     def _has_room(self, ledger: AnyLedger, worker: WorkerState, trainer_waiting: bool) -> bool:
         """Whether the worker's slots and allowance, and the admission window, all allow it one more lease."""

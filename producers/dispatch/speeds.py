@@ -22,11 +22,18 @@ class Pace:
     def __init__(self) -> None:
         self._seconds = 0.0
         self._steps = 0.0
+        self._groups = 0.0
 
     def add(self, seconds: float, steps: int) -> None:
         """Count a group of `steps` actions that came back `seconds` after it was leased."""
         self._seconds = DECAY * self._seconds + seconds
         self._steps = DECAY * self._steps + steps
+        self._groups = DECAY * self._groups + 1
+
+    @property
+    def mean_seconds(self) -> float:
+        """How long the groups that were counted took, whatever their lengths."""
+        return self._seconds / self._groups if self._groups else 0.0
 
     def seconds_for(self, steps: float) -> float | None:
         """Return how long a group of this many actions would take. None before any group has been counted."""

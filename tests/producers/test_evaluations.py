@@ -1,7 +1,10 @@
 """Evaluations, which are answered at one version while training goes on."""
 
+import pytest
+
 from benchmarks.virtual_fleet import FleetRun, Machine
 from russet.producers.dispatch.evaluation import EvaluationLedger
+from russet.producers.dispatch.planner import ARRIVAL_SECONDS
 from russet.queues.compatibility import PINNING
 from tests.support.dispatch import VirtualRun
 from tests.support.messages import PAYLOAD
@@ -83,3 +86,50 @@ def test_on_a_slow_fleet_every_held_out_prompt_is_answered_and_training_goes_on_
     assert len(run.held_out_answers) >= 2
     assert (run.fleet.work.withdrawn, run.fleet.dropped.total()) == (0, 0)
     assert max(run.steps_during_evaluations) > 0
+
+
+def publish(run):
+    run.window.taken += 1
+    run.window.move_head(run.window.head + 1)
+
+
+@pytest.mark.parametrize("problem", [None, "it cannot download the weights"])
+def test_a_worker_that_never_loads_the_version_does_not_keep_first_release_workers_from_answering(problem):
+    run = VirtualRun(staleness=2)
+    run.worker("stuck", features=[PINNING]).beat(problem=problem)
+    publish(run)
+    old = run.worker("old")
+    begin_evaluation(run, "x")
+    if not problem:
+        publish(run)
+    run.turn()
+    assert "x" in old.prompts
+
+
+@pytest.mark.parametrize(("arriving", "shares"), [(4, [10, 10, 10, 10]), (2, [20, 20, 0, 0])])
+def test_the_first_worker_to_load_an_overtaken_version_is_not_given_the_whole_evaluation(arriving, shares):
+    run = VirtualRun(prompts=0, staleness=2, worker_timeout=1000)
+    workers = [run.worker(name, groups=1, features=[PINNING]) for name in "abcd"]
+    publish(run)
+    begin_evaluation(run, range(40))
+    publish(run)
+    for worker in workers[:arriving]:
+        worker.version = 1
+        worker.beat()
+        run.turn(5)
+    run.turn(ARRIVAL_SECONDS)
+    assert [len(worker.tasks) for worker in workers] == shares
+
+
+@pytest.mark.parametrize("claim", [{"last_job": 0}, {"holding": {}}])
+def test_a_worker_that_denies_getting_held_out_prompts_does_not_keep_the_fleet_back(claim):
+    run = VirtualRun(prompts=0)
+    liar = run.worker("eve.mac", features=[PINNING])
+    honest = run.worker("honest", features=[PINNING])
+    begin_evaluation(run, "xy")
+    publish(run)
+    for _ in range(3):
+        run.turn(1)
+        liar.beat(**claim)
+        honest.beat()
+    assert pinned(run) is None

@@ -5,6 +5,7 @@ import pytest
 from benchmarks.fleet import figures
 from benchmarks.virtual_fleet import FleetRun, Machine
 from tests.support.dispatch import VirtualRun
+from tests.support.messages import SPEC, record, sample
 
 
 def about_to_overtake(**queue):
@@ -118,3 +119,87 @@ def test_a_worker_too_slow_for_the_bound_is_told_a_setting_that_admits_it():
     admitted = simulate(machines, 1500, max_staleness=needed)
     assert not admitted.workers["w1"].told
     assert figures(admitted)["least_worker"] > 0.5
+
+
+def steps_beside_a_lender(staleness, delivers_after):
+    """Return how many of 600 turns made a step, and the run. The lender claims progress on all that it holds."""
+    run = VirtualRun(prompts=10_000, per_step=4, staleness=staleness, max_hold=30)
+    lender = run.worker("eve.mac", groups=1)
+    honest = run.worker("honest", groups=4)
+    issued_at = {}
+    for turn in range(1, 601):
+        run.turn(1, trainer_waiting=True)
+        while honest.tasks:
+            honest.finish()
+        for lease in list(lender.tasks):
+            age = turn - issued_at.setdefault(lease, turn)
+            if age == delivers_after:
+                lender.finish()
+            elif age == 25:  # Just short of `max_hold`, it swaps the lease for a new one.
+                del lender.tasks[lease]
+        run.step(honest)
+        lender.version = run.window.head
+        lender.beat(progress=dict.fromkeys(lender.tasks, turn))
+    return run.window.taken, run
+
+
+@pytest.mark.parametrize("staleness", [0, 2])
+def test_a_lender_who_only_claims_progress_cannot_hold_the_run_lease_after_lease(staleness):
+    steps, _ = steps_beside_a_lender(staleness, delivers_after=None)
+    # With no staleness, each batch still waits for the lender's lease to be overdue.
+    assert steps > (400 if staleness else 30)
+
+
+def test_a_lender_whose_slow_groups_arrive_is_waited_for_every_time():
+    _, run = steps_beside_a_lender(2, delivers_after=9)
+    assert run.fleet.workers["eve.mac"].totals.receipts["trained"] > 50
+    assert run.fleet.work.withdrawn == 0
+
+
+def test_the_last_prompt_is_waited_for_as_a_hold_and_then_goes_to_an_idle_worker():
+    run = VirtualRun(prompts=2, per_step=4, max_hold=100)
+    slow = run.worker("slow", groups=1)
+    fast = run.worker("fast")
+    run.turn()
+    fast.finish()
+    while not fast.tasks and run.now < 1000:
+        held = run.dispatcher.holds.active
+        slow.beat(progress=dict.fromkeys(slow.tasks, int(run.now)))
+        fast.beat()
+        run.turn(1, trainer_waiting=True)
+    assert (held, run.now, fast.prompts) == (True, 111, [0])
+
+
+def test_slots_that_a_lender_only_claims_do_not_get_others_turned_away():
+    run = VirtualRun(per_step=16, staleness=1, worker_timeout=1000)
+    lender = run.worker("eve.mac", groups=10_000)
+    other = run.worker("other", groups=1)
+    run.turn()
+    for worker, seconds in ((lender, 50), (other, 100)):
+        run.turn(seconds)
+        worker.finish()
+    run.turn()
+    assert other.told == []
+
+
+def test_a_worker_misjudged_by_one_short_group_is_timed_again_soon():
+    run = VirtualRun(prompts=10_000, staleness=0, spec=SPEC.model_copy(update={"max_new_tokens": 50}))
+    unlucky = run.worker("unlucky", groups=1)
+    fast = run.worker("fast", groups=1)
+
+    def deliver(worker, length):
+        lease, _ = worker.tasks.popitem()
+        worker.send(record([sample([5] * length)] * 2, lease, spec=run.dispatcher.spec_digest))
+
+    run.turn()
+    run.turn(10)
+    deliver(unlucky, 1)
+    deliver(fast, 50)
+    for _ in range(32):
+        run.turn()
+        run.turn(10)
+        deliver(fast, 50)
+        unlucky.beat()
+        fast.beat()
+    assert "would admit it" in unlucky.told[0]
+    assert unlucky.tasks
