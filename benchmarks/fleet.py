@@ -1,13 +1,14 @@
 """How much of what a slow, uneven fleet could sample is trained on, by the real dispatch logic on a virtual clock.
 
 The 14 workers take 1 to 10 minutes for a group of the mean length, and decode 1 to 8 groups at once. Three leave on
-the way. The recipe is the default one, but with no evaluations unless `--evaluate` is given. The policy drifts as
-drift.json says that a real model did.
+the way. The recipe is the default one, and the policy drifts as drift.json says that a real model did.
 
 `ratio` is the tokens that were trained on or flat, over those that the fleet could have sampled if it were never idle.
+It is for a run with no held-out prompts. Each round is then repeated with them, which gives `with_evaluations`.
 """
 
 import functools
+import itertools
 import json
 import math
 import random
@@ -69,11 +70,11 @@ def figures(run: FleetRun) -> dict[str, float]:
     }
     staying = {name for name, worker in run.workers.items() if not worker.gone}
     counted: Counter[str] = Counter()
-    held_out = 0.0
+    held_out: Counter[str] = Counter()
     issued_to = defaultdict(list)
     for lease, attempt in run.attempts_by_lease.items():
         if attempt.task.evaluation:
-            held_out += attempt.tokens_in_time * (lease in run.counted)
+            held_out[attempt.worker] += attempt.tokens_in_time * (lease in run.counted)
         else:
             counted[attempt.worker] += attempt.tokens_in_time * (lease in run.counted)
             issued_to[attempt.task.prompt["id"]].append(attempt.worker)
@@ -87,10 +88,10 @@ def figures(run: FleetRun) -> dict[str, float]:
         "counted": counted.total() / run.horizon,
         "possible": sum(possible.values()) / run.horizon,
         "ratio": counted.total() / sum(possible.values()),
-        "least_worker": min(counted[name] / possible[name] for name in staying),
+        "least_worker": min((counted[name] + held_out[name]) / possible[name] for name in staying),
         "longest_tenth": len(longest & settled) / len(settled) / (len(longest) / len(prompts)),
         "most_issues": max(len(workers) for workers in issued_to.values() if staying.issuperset(workers)),
-        "held_out": held_out / sum(possible.values()),
+        "held_out": held_out.total() / sum(possible.values()),
         "lost": run.fleet.dropped.total() + run.fleet.work.withdrawn,
         "groups": len(settled),
         "mean_age": statistics.fmean(run.ages.elements()),
@@ -106,28 +107,31 @@ def main() -> None:
     parser.add_argument("--groups-per-step", type=int, nargs="+", default=BATCH_SIZES)
     parser.add_argument("--learning-rate", type=float, default=defaults.learning_rate)
     parser.add_argument("--max-staleness", type=int, default=defaults.max_staleness)
-    parser.add_argument("--evaluate", action="store_true", help="score held-out prompts too, as [eval] does by default")
     options = parser.parse_args()
     drift = measured_drift(options.learning_rate)
 
-    rounds = []
-    for size in options.groups_per_step:
-        for seed in range(options.rounds):
-            machines = uneven_fleet(seed, options.seconds)
-            run = FleetRun(machines, size, drift, seed, options.max_staleness, options.evaluate)
-            run.run(options.seconds)
-            rounds.append(figures(run) | {"size": size})
-            print(", ".join(f"{name} {value:.4g}" for name, value in reversed(rounds[-1].items())), flush=True)
-    by_size = {
-        size: round(min(each["ratio"] for each in rounds if each["size"] == size), 3)
-        for size in options.groups_per_step
-    }
+    def simulate(size: int, seed: int, evaluate: bool) -> dict[str, float]:
+        run = FleetRun(uneven_fleet(seed, options.seconds), size, drift, seed, options.max_staleness, evaluate)
+        run.run(options.seconds)
+        result = figures(run) | {"size": size}
+        print(", ".join(f"{name} {value:.4g}" for name, value in reversed(result.items())), flush=True)
+        return result
+
+    def worst(results: list[dict[str, float]], *names: str) -> dict[int, dict[str, float]]:
+        """Return these figures of the round with the lowest ratio, for each batch size."""
+        ranked = sorted(results, key=lambda each: (each["size"], -each["ratio"]))
+        return {each["size"]: {name: round(each[name], 3) for name in names} for each in ranked}
+
+    cases = list(itertools.product(options.groups_per_step, range(options.rounds)))
+    rounds = [simulate(size, seed, evaluate=False) for size, seed in cases]
+    evaluated = [simulate(size, seed, evaluate=True) for size, seed in cases]
     report(
         "fleet",
         "tokens a second",
         [(each["counted"], each["possible"]) for each in rounds],
         options.json,
-        lowest_by_groups_per_step=by_size,
+        by_groups_per_step=worst(rounds, "ratio", "oldest", "bound"),
+        with_evaluations=worst(evaluated, "ratio", "held_out", "least_worker"),
         least_worker=round(min(each["least_worker"] for each in rounds), 3),
         longest_tenth=round(min(each["longest_tenth"] for each in rounds), 3),
         most_issues=max(each["most_issues"] for each in rounds),

@@ -24,8 +24,8 @@ from tests.support.messages import SPEC, record, sample
 
 TICK = 2.0
 STEP_SECONDS = 10.0
-UPDATE_SECONDS = 4.0
-"""From the end of a step until workers have its weights."""
+UPDATE_SHARE = 1 / 15
+"""A worker has a step's weights after this share of its time for a group: 4 s at a minute a group."""
 FLAT_SHARE = 0.3
 ROLLOUT = RolloutSection()
 MEAN_LENGTH = ROLLOUT.max_new_tokens / 8
@@ -188,12 +188,11 @@ class FleetRun(VirtualRun):
 
     def _tick(self) -> None:
         self.turn(TICK, trainer_waiting=self._batch is None)
-        newest = bisect.bisect_right(self._published_at, self.now - UPDATE_SECONDS) - 1
-        if (pinned := self.dispatcher.leases.pinned_version(self.window.head)) is not None:
-            newest = min(newest, pinned)
+        pinned = self.dispatcher.leases.pinned_version(self.window.head)
         for worker in self.workers.values():
             if not worker.gone:
-                worker.work(newest)
+                newest = bisect.bisect_right(self._published_at, self.now - UPDATE_SHARE * worker.machine.seconds) - 1
+                worker.work(newest if pinned is None else min(newest, pinned))
         self._train()
         receipts = self.fleet.unsent_receipts
         self.counted.update(each.lease for _, each in receipts if each.verdict in (Verdict.TRAINED, Verdict.FLAT))

@@ -17,7 +17,10 @@ MAX_GROWTH = 4
 """The bound widens to at most this many times the age that has been measured."""
 RECENT_STEPS = 6
 OLDEST_GROUPS = 4
-"""The evidence is this many of the oldest groups in that many recent steps."""
+"""The evidence is this many of the oldest groups in that many recent steps, less the one that drifts fastest.
+
+So one odd or forged group cannot narrow the bound.
+"""
 
 
 class StalenessBound:
@@ -66,6 +69,7 @@ class StalenessBound:
         oldest = sorted((group for step in self._recent for group in step), key=lambda group: -group[0])[:OLDEST_GROUPS]
         if not self.adaptive or len(oldest) < OLDEST_GROUPS:
             return
+        oldest.remove(max(oldest, key=lambda group: group[1] / group[0] ** 2))
         age = statistics.fmean(age for age, _ in oldest)
         drift = statistics.fmean(drift for _, drift in oldest)
         age_at_limit = int(age * math.sqrt(DRIFT_LIMIT / max(drift, DRIFT_LIMIT / MAX_GROWTH**2)))

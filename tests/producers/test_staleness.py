@@ -36,6 +36,12 @@ def test_fresh_groups_and_drift_that_is_not_a_number_prove_nothing():
     assert (bound.steps, bound.summary().drift) == (FIRST_BOUND, None)
 
 
+def test_one_outlier_does_not_narrow_the_bound():
+    bound = StalenessBound(None)
+    bound.observe([(10, 4.0)] + [(9, DRIFT_LIMIT / 2)] * 15)
+    assert bound.steps == FIRST_BOUND
+
+
 def test_a_narrowed_bound_widens_again_once_the_policy_slows_down():
     bound = settled_bound(lambda _: 4.0)
     for _ in range(10):
