@@ -66,7 +66,8 @@ class StalenessBound:
     def observe(self, groups: Iterable[tuple[int, float]]) -> None:
         """Adapt to one step's groups, each given as its age and its drift."""
         self._recent.append([(age, drift) for age, drift in groups if age > 0 and math.isfinite(drift)])
-        oldest = sorted((group for step in self._recent for group in step), key=lambda group: -group[0])[:OLDEST_GROUPS]
+        newest_first = (group for step in reversed(self._recent) for group in step)
+        oldest = sorted(newest_first, key=lambda group: -group[0])[:OLDEST_GROUPS]
         if not self.adaptive or len(oldest) < OLDEST_GROUPS:
             return
         oldest.remove(max(oldest, key=lambda group: group[1] / group[0] ** 2))
