@@ -93,7 +93,8 @@ class Simulated:
         """Return the version and the progress of the task in hand, if there is one, each by lease."""
         if task is None:
             return {}, {}
-        return {task.lease: version}, {task.lease: int(GROUP_SIZE * min(1, (time.monotonic() - began) / self.seconds))}
+        share = min(1.0, (time.monotonic() - began) / self.seconds) if self.seconds else 1.0
+        return {task.lease: version}, {task.lease: int(GROUP_SIZE * share)}
 
     def _answer(self, task: Task, first_version: int, last_version: int) -> None:
         """Send the made-up group as this task's record."""
