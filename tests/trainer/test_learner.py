@@ -67,7 +67,7 @@ def test_a_reused_batch_gives_the_weights_of_that_many_steps_and_the_report_of_t
 
 
 def test_reuse_ends_once_the_kl_budget_cuts_an_update(make):
-    reusing, plain = (make(reuse=reuse, learning_rate=1.0, kl_budget=0.1) for reuse in (3, 1))
+    reusing, plain = (make(reuse=reuse, learning_rate=0.05, kl_budget=0.1) for reuse in (3, 1))
     report = step(reusing, batch())
     assert 0 < report.step_share < 1
     assert report == step(plain, batch())
@@ -89,6 +89,17 @@ def test_a_later_gradient_that_cannot_be_used_leaves_the_first_update_standing(m
     step(plain, batch())
     assert digest(reusing) == digest(plain)
     assert all(master.grad is None for master in reusing.policy.masters.values.values())
+
+
+def test_an_audit_can_go_back_across_a_step_of_several_updates(make, tmp_path):
+    learner = make(reuse=3)
+    policy = learner.policy
+    start = digest(learner)
+    learner.step(batch(), 0, 0, lambda: policy.begin_undo_entry(tmp_path / "undo", 1))
+    assert policy.commit_undo_entry(1, 10) == 0
+    assert digest(learner) != start
+    assert policy.masters.undo_log.move_to(0)
+    assert digest(learner) == start
 
 
 def test_a_learner_that_reuses_batches_resumes_exactly(make, tmp_path):
