@@ -20,7 +20,7 @@ class TrainSection(Section):
     """If set, the run also finishes after the first step whose mean reward reaches this value."""
     groups_per_step: int = Field(16, ge=1, le=1 << 20)
     """The number of groups in a step's batch. Flat groups, whose rewards are all equal, do not count."""
-    reuse: int = Field(1, ge=1, le=100)
+    reuse: int = Field(2, ge=1, le=100)
     """The most times that a group is trained on. Each step makes this many updates from its batch."""
     learning_rate: float = Field(1e-6, gt=0, le=1)
     """The peak learning rate of the Adam optimiser."""

@@ -42,6 +42,11 @@ def test_a_default_that_has_changed_does_not_reach_a_resumed_run():
     assert resumed(earlier).settings() == earlier.settings
 
 
+def test_a_new_run_reuses_batches_and_one_that_the_first_release_began_does_not():
+    assert resumed(record(MINIMAL)).train.reuse == 2
+    assert resumed(record(MINIMAL, without=("train.reuse",))).train.reuse == 1
+
+
 def test_set_wins_over_the_file_and_the_file_over_the_record():
     earlier = record(MINIMAL | {"train.steps": 5, "eval.every": 5, "eval.prompts": 5}, overrides={"eval.every": "5"})
     edited = MINIMAL | {"train.steps": 6, "eval.every": 6, "eval.prompts": 6}

@@ -28,6 +28,7 @@ max_new_tokens = 3
 [train]
 steps = 100000
 groups_per_step = 4
+reuse = 1
 learning_rate = 1e-4
 max_learning_rate = 1
 [eval]
