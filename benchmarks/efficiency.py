@@ -1,7 +1,7 @@
 """Sampled tokens to a held-out score of 0.9: the default method, against that of 0.1.0 at the same learning rate.
 
-Both train on fresh samples. The ratio is taken for each task and seed. With --screen, it compares other ways to save
-sampling on one seed. Those that are not in russet are written here, as kinds of `Trial`.
+The ratio is taken for each task and seed. With --screen, it compares several ways to save sampling, on one seed.
+Those that are not in russet are written here, as kinds of `Trial`.
 """
 
 import math
@@ -144,11 +144,12 @@ def screen(outcomes: Outcomes) -> None:
 if __name__ == "__main__":
     parser = parser_for_trials(__doc__)
     parser.add_argument("--screen", action="store_true", help="compare every candidate, on one seed")
+    parser.add_argument("--age", type=int, default=0, help="of both sides' samples, in steps, without --screen")
     options = parser.parse_args()
     outcomes = Outcomes(options.model, options.outcomes)
     if options.screen:
         screen(outcomes)
     else:
-        default = Method(settings={key: KEYS[key].default for key in METHOD_OF_0_1_0})
+        default = Method(settings={key: KEYS[key].default for key in METHOD_OF_0_1_0}, age=options.age)
         pairs = [default.sampled_tokens(outcomes, task, seed) for task in TASKS for seed in range(options.rounds)]
         report("efficiency", "sampled tokens", pairs, options.json, less=True)
