@@ -29,7 +29,7 @@ FASTEST = 60.0
 BATCH_SIZES = (8, 16, 48)
 
 
-def measured_drift(learning_rate: float) -> Callable[[int], float]:
+def measured_drift(learning_rate: float, reuse: int) -> Callable[[int], float]:
     """Return drift as a function of age, from `benchmarks.drift`'s figures for the nearest learning rate.
 
     It is interpolated between the measured ages. The least figure is rounding, which does not grow. Past the last age,
@@ -43,9 +43,10 @@ def measured_drift(learning_rate: float) -> Callable[[int], float]:
 
     @functools.cache
     def drift(age: int) -> float:
-        if age <= ages[-1]:
-            return float(np.interp(age, ages, drifts))
-        return rounding + (drifts[-1] - rounding) * (age / ages[-1]) ** 2
+        updates = age * reuse  # The table is for one update a step.
+        if updates <= ages[-1]:
+            return float(np.interp(updates, ages, drifts))
+        return rounding + (drifts[-1] - rounding) * (updates / ages[-1]) ** 2
 
     return drift
 
@@ -106,9 +107,10 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=6 * 3600, help="of virtual time")
     parser.add_argument("--groups-per-step", type=int, nargs="+", default=BATCH_SIZES)
     parser.add_argument("--learning-rate", type=float, default=defaults.learning_rate)
+    parser.add_argument("--reuse", type=int, default=defaults.reuse)
     parser.add_argument("--max-staleness", type=int, default=defaults.max_staleness)
     options = parser.parse_args()
-    drift = measured_drift(options.learning_rate)
+    drift = measured_drift(options.learning_rate, options.reuse)
 
     def simulate(size: int, seed: int, evaluate: bool) -> dict[str, float]:
         run = FleetRun(uneven_fleet(seed, options.seconds), size, drift, seed, options.max_staleness, evaluate)

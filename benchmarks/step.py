@@ -18,7 +18,7 @@ PROMPTS = 4
 def work(options: argparse.Namespace, number: int) -> tuple[dict, list[dict]]:
     rows = gsm8k(options.data, PROMPTS * options.steps * (number + 1))[-PROMPTS * options.steps :]
     settings = {"model.name": str(options.model), "seed": number, "rollout.max_new_tokens": 128}
-    settings |= {"train.groups_per_step": PROMPTS, "train.steps": options.steps}
+    settings |= {"train.groups_per_step": PROMPTS, "train.steps": options.steps, "train.reuse": 1}
     return settings, [{"prompt": Gsm8k().chat(row)} for row in rows]
 
 

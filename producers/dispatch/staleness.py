@@ -16,6 +16,8 @@ WIDEST = 256
 MAX_GROWTH = 4
 """The bound widens to at most this many times the age that has been measured."""
 RECENT_STEPS = 6
+FRESH_GROUPS = 16
+"""The drift of this many groups of age 0 is the engines' own difference, which no bound can lessen."""
 OLDEST_GROUPS = 4
 """The evidence is this many of the oldest groups in that many recent steps, less the one that drifts fastest.
 
@@ -41,6 +43,7 @@ class StalenessBound:
         else:
             self._state = Staleness(bound=FIRST_BOUND, adaptive=True, reason="no old sample has been measured yet")
         self._recent: deque[list[tuple[int, float]]] = deque(maxlen=RECENT_STEPS)
+        self._fresh: deque[float] = deque(maxlen=FRESH_GROUPS)
 
     @property
     def steps(self) -> int:
@@ -65,14 +68,16 @@ class StalenessBound:
 
     def observe(self, groups: Iterable[tuple[int, float]]) -> None:
         """Adapt to one step's groups, each given as its age and its drift."""
-        self._recent.append([(age, drift) for age, drift in groups if age > 0 and math.isfinite(drift)])
+        measured = [(age, drift) for age, drift in groups if math.isfinite(drift)]
+        self._recent.append([(age, drift) for age, drift in measured if age > 0])
+        self._fresh.extend(drift for age, drift in measured if age == 0)
         newest_first = (group for step in reversed(self._recent) for group in step)
         oldest = sorted(newest_first, key=lambda group: -group[0])[:OLDEST_GROUPS]
         if not self.adaptive or len(oldest) < OLDEST_GROUPS:
             return
         oldest.remove(max(oldest, key=lambda group: group[1] / group[0] ** 2))
         age = statistics.fmean(age for age, _ in oldest)
-        drift = statistics.fmean(drift for _, drift in oldest)
+        drift = max(0.0, statistics.fmean(drift for _, drift in oldest) - statistics.median(self._fresh or [0.0]))
         age_at_limit = int(age * math.sqrt(DRIFT_LIMIT / max(drift, DRIFT_LIMIT / MAX_GROWTH**2)))
         healthy = drift <= DRIFT_LIMIT
         bound = max(self.steps, min(age_at_limit, WIDEST)) if healthy else min(self.steps, max(age_at_limit, NARROWEST))

@@ -36,6 +36,12 @@ def test_fresh_groups_and_drift_that_is_not_a_number_prove_nothing():
     assert (bound.steps, bound.summary().drift) == (FIRST_BOUND, None)
 
 
+def test_a_difference_between_engines_that_fresh_groups_show_too_is_not_drift():
+    bound = StalenessBound(None)
+    bound.observe([(0, 0.2)] * 4 + [(10, 0.2 + DRIFT_LIMIT / 4.1)] * 4)
+    assert bound.steps == 20
+
+
 def test_one_outlier_does_not_narrow_the_bound():
     bound = StalenessBound(None)
     bound.observe([(10, 4.0)] + [(9, DRIFT_LIMIT / 2)] * 15)
