@@ -19,6 +19,7 @@ from russet.queues.summary import admitting_settings
 OVERDUE_LATENCIES = 3
 OVERDUE_SECONDS = 10.0
 """A lease is overdue once it is this old, and has taken that many times as long as an idle worker would."""
+JUDGE_INTERVAL = 1.0
 FAST_WITHIN = 3.0
 """A worker counts as fast if its groups take at most this many times as long as the fastest's."""
 RETIME_AFTER = 30
@@ -53,13 +54,19 @@ class Planner:
         self._numbers = itertools.count(dispatcher.rules.term * TERM_SPAN + 1)
         self._unsent: dict[str, list[Lease]] = {}
         self._fast: set[str] = set()
-        """The workers that were fast, or not yet timed, at the last `plan`."""
+        """The workers that were fast, or not yet timed, when speeds were last judged."""
+        self._judged: set[str] = set()
+        self._judge_again_at = 0.0
 
     def plan(self, now: float, trainer_waiting: bool) -> list[tuple[str, Job]]:
         """Issue new leases, and return a job for each worker that has tasks or anything else to be told of."""
         dispatcher = self._dispatcher
         ready = [worker for worker in dispatcher.fleet.present() if self._is_ready(worker)]
-        self._judge_speeds(ready, now)
+        # Speeds change slowly, and with hundreds of workers there is a plan every few milliseconds.
+        if now >= self._judge_again_at or any(worker.id not in self._judged for worker in ready):
+            self._judge_again_at = now + JUDGE_INTERVAL
+            self._judged = {worker.id for worker in ready}
+            self._judge_speeds(ready, now)
         dispatcher.holds.release_overdue(now)
         for evaluation in dispatcher.leases.evaluations.values():
             self._fill_evaluation(evaluation, ready, now)
@@ -179,10 +186,16 @@ class Planner:
     def _fill(self, ledger: AnyLedger, ready: list[WorkerState], now: float, trainer_waiting: bool) -> None:
         """Lease one ledger's waiting prompts to these workers, the least loaded first."""
         ready_ids = {worker.id for worker in ready}
-        workers = [worker for worker in ready if not any(lease.prompt.solo for lease in worker.leases.values())]
+        solos = ledger.queue.due_solos(now)
+        workers = [
+            worker
+            for worker in ready
+            if (solos or worker.free_slots > 0 or not worker.leases)
+            and not any(lease.prompt.solo for lease in worker.leases.values())
+        ]
         workers.sort(key=lambda worker: (worker.load, worker.totals.seconds_per_group or 0.0))
         # Each solo prompt reserves a worker, which gets nothing else until it is empty and can take it.
-        for prompt in ledger.queue.due_solos(now):
+        for prompt in solos:
             if reserved := next((worker for worker in workers if prompt.may_go_to(worker.id, ready_ids)), None):
                 workers.remove(reserved)
                 if not reserved.leases and self._has_room(ledger, reserved, trainer_waiting):
@@ -244,16 +257,14 @@ class Planner:
         """Whether the worker's slots and allowance, and the admission window, all allow it one more lease."""
         if isinstance(ledger, EvaluationLedger):
             return worker.free_slots >= 1
+        if worker.free_slots < self._dispatcher.rules.intake.group_size or len(worker.leases) + 1 > worker.allowance:
+            return False
         assert worker.version is not None
         # Only a fast worker's time is spent on a lease that may turn out to be surplus.
         limit = self._dispatcher.window.lease_limit(
             worker.version, len(ledger.buffered), trainer_waiting, may_overbook=worker.id in self._fast
         )
-        return (
-            ledger.outstanding < limit
-            and len(worker.leases) + 1 <= worker.allowance
-            and worker.free_slots >= self._dispatcher.rules.intake.group_size
-        )
+        return ledger.outstanding < limit
 
     def _lease(self, ledger: AnyLedger, worker: WorkerState, prompt: PendingPrompt, now: float) -> None:
         """Lease a prompt to a worker. Its task goes out in the worker's next job."""
