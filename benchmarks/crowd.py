@@ -38,9 +38,9 @@ def main() -> None:
     shards = [range(options.workers)[first : first + PER_PROCESS] for first in range(0, options.workers, PER_PROCESS)]
     with tiny_run() as run, ProcessPoolExecutor(len(shards), multiprocessing.get_context("spawn")) as pool:
         run.env["OMP_NUM_THREADS"] = "1"
-        run.train(
-            "--workers", 0, data__path=run.prompts(1000), data__epochs=10_000, train__groups_per_step=options.workers
-        )
+        # The workers' log-probabilities are made up, so there is no true drift for an adaptive bound to follow.
+        settings = {"train__groups_per_step": options.workers, "train__max_staleness": 2}
+        run.train("--workers", 0, data__path=run.prompts(1000), data__epochs=10_000, **settings)
         url, name = (run.worker_env()[key] for key in ("RQ_REDIS_URL", "RUSSET_RUN"))
         run.wait_for(lambda summary: summary.versions)
         redis = connect(url)

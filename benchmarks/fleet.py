@@ -120,9 +120,11 @@ def main() -> None:
         return result
 
     def worst(results: list[dict[str, float]], *names: str) -> dict[int, dict[str, float]]:
-        """Return these figures of the round with the lowest ratio, for each batch size."""
-        ranked = sorted(results, key=lambda each: (each["size"], -each["ratio"]))
-        return {each["size"]: {name: round(each[name], 3) for name in names} for each in ranked}
+        """Return the lowest of each of these figures over the rounds, for each batch size."""
+        return {
+            size: {name: round(min(each[name] for each in results if each["size"] == size), 3) for name in names}
+            for size in options.groups_per_step
+        }
 
     cases = list(itertools.product(options.groups_per_step, range(options.rounds)))
     rounds = [simulate(size, seed, evaluate=False) for size, seed in cases]
@@ -132,7 +134,7 @@ def main() -> None:
         "tokens a second",
         [(each["counted"], each["possible"]) for each in rounds],
         options.json,
-        by_groups_per_step=worst(rounds, "ratio", "oldest", "bound"),
+        by_groups_per_step=worst(rounds, "ratio", "least_worker"),
         with_evaluations=worst(evaluated, "ratio", "held_out", "least_worker"),
         least_worker=round(min(each["least_worker"] for each in rounds), 3),
         longest_tenth=round(min(each["longest_tenth"] for each in rounds), 3),
