@@ -110,12 +110,12 @@ def test_a_new_task_joins_while_a_long_one_is_still_decoding():
         assert leases(rollouts.finish()) == [1, 2, 3, 0]
 
 
-def test_an_evaluation_task_goes_ahead_of_those_that_are_waiting():
+def test_an_evaluation_task_does_not_delay_the_training_tasks_that_came_before_it():
     with DrivenRollouts(TableEngine({9: 9}), ungraded(), capacity=2) as rollouts:
         rollouts.add(map(task, range(3)))
         rollouts.advance_until(rollouts.started)
         rollouts.add([task(3, evaluation=True)])
-        assert leases(rollouts.finish()) == [0, 3, 1, 2]
+        assert leases(rollouts.finish()) == [0, 1, 2, 3]
 
 
 def test_an_allocation_error_shrinks_the_batch_and_loses_no_task(token_env):

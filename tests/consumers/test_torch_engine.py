@@ -112,9 +112,16 @@ def test_memory_goes_back_to_the_driver_when_the_cache_grows_and_when_it_is_drop
 
 
 @pytest.mark.parametrize(("allowed", "budget"), [(np.inf, 0.9 * 20 * GB), (10 * GB, 0.9 * 10 * GB)])
-def test_a_worker_is_capped_at_its_share_of_what_the_trainer_left_free(monkeypatch, allowed, budget):
-    fractions = []
+def test_a_worker_is_capped_at_its_share_of_what_the_trainer_left_free(monkeypatch, tiny, allowed, budget):
+    class Capped(Exception):
+        """Ends the loading at the cap, which comes before anything is put on the card."""
+
+    def cap(fraction, _):
+        raise Capped(fraction)
+
+    monkeypatch.setattr(torch_engine, "best_device", lambda: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (20 * GB, 80 * GB))
-    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda fraction, _: fractions.append(fraction))
-    torch_engine.limit_gpu_memory(torch.device("cuda"), allowed)
-    assert fractions == [pytest.approx(budget / (80 * GB))]
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", cap)
+    with pytest.raises(Capped) as capped:
+        load_engine("torch", tiny("llama"), 13, WeightFormat(), memory=allowed)
+    assert capped.value.args == (pytest.approx(budget / (80 * GB)),)

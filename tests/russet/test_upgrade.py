@@ -13,6 +13,7 @@ OLD_WORKER_MODULE = "russet.consumers.link\n"
 
 def test_a_run_that_the_first_release_began_resumes_and_trains_on_the_groups_of_its_worker(run, first_release):
     count = 240
+    run.recipe.write_text(run.recipe.read_text().replace("reuse = 1\n", ""))  # 0.1.0 has no such key.
     old = first_release | LIST_IMPORTS
     todays_env = run.env
     run.env = todays_env | old
