@@ -191,6 +191,8 @@ class ToyWorkload:
 def train(path, steps):
     """Start or resume the toy's run in the folder `path`."""
     settings = {"train.steps": steps, "train.groups_per_step": 4, "eval.every": 0}
+    # The learner has no importance weights, so it overshoots on old throws and measures no drift to narrow the bound.
+    settings["train.max_staleness"] = 2
     recipe = build_recipe({"model.name": "aim", "env.name": "quickstart", "data.path": "rows"} | settings)
     folder = RunFolder(path)
     with folder.locked():
