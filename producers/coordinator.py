@@ -20,7 +20,6 @@ from russet.queues.keys import OPERATOR, credential_of
 from russet.queues.messages import Heartbeat, Job, Payload, Receipt
 from russet.queues.records import Group
 from russet.queues.summary import SUSPENDED, StoredVersion, Summary
-from russet.queues.tasks import task_of
 from russet.queues.verdicts import Rejected
 
 log = logging.getLogger(__name__)
@@ -363,10 +362,6 @@ class Coordinator:
     def add_prompts(self, prompts: Sequence[tuple[int, Prompt, Payload, str | None]]) -> None:
         """Queue fetched prompts, in the order listed. Each is its number, row, payload, and any reason to fail it."""
         with self._lock:
-            breaker = self._dispatcher.breaker
-            if prompts and breaker.is_unstartable(task_of(prompts[0][1]), [failure for *_, failure in prompts]):
-                self.end(Ending.failure(breaker.broken or ""))
-                return
             for prompt in prompts:
                 self._dispatcher.ledger.add_read(*prompt)
             self._notify()

@@ -1,5 +1,6 @@
 """The trainer's I/O threads, between the coordinator on one side and Redis and the backlog on the other."""
 
+import itertools
 import logging
 import threading
 import time
@@ -15,6 +16,7 @@ from russet.producers.coordinator import Coordinator
 from russet.producers.invitations import Invitations
 from russet.producers.prompts.backlog import Backlog
 from russet.producers.prompts.enqueue import Inbox
+from russet.producers.prompts.unstartable import StartCheck
 from russet.queues import rq_view
 from russet.queues.batches import Ending
 from russet.queues.connection import LONG_BLOCK_MS, OUTAGE_ERRORS, REDIS_FULL
@@ -78,6 +80,7 @@ class RedisIO:
         self._invitations = invitations
         self._head = head
         self._prepare = prepare
+        self._start_check = StartCheck(backlog, prepare)
         self._save_summary = save_summary
         self._request_anchor = request_anchor
         self.superseded = False
@@ -249,7 +252,10 @@ class RedisIO:
                     prompts.append((number, row, self._prepare(row), None))
                 except BadPrompt as error:
                     prompts.append((number, row, {}, str(error)))
+            self._start_check.check(row, [failure for *_, failure in prompts])
         except (StoreError, Unavailable) as error:
+            # Those that failed are tried again too, since the check has not said that they are to blame.
+            prompts = list(itertools.takewhile(lambda each: each[3] is None, prompts))
             if not self._backlog_down:
                 log.warning("%s Trying again.", error)
             self._backlog_down = True

@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from russet.environments.hosting.calls import CANNOT_START
 from russet.producers.config import QueueSection
 from russet.producers.dispatch.fleet import Fleet, Lease, WorkerState
 from russet.producers.dispatch.leases import Leases
@@ -73,6 +72,7 @@ class _Streak:
     """One worker's failures in one of the run's tasks, since its last good group."""
 
     worker: WorkerState
+    task: str
     began_at: float
     allowance: float
     """The worker's, before its first failure."""
@@ -103,7 +103,7 @@ class Breaker:
     """Holds the prompts that failed in the environment until it knows whom to blame. It does no I/O.
 
     If the environment or a worker is at fault, that worker is *tripped*: its failures cost no attempts, and it gets
-    one prompt now and then until one succeeds. `broken` is set if waiting cannot help.
+    one prompt of that task now and then until one succeeds. `broken` is set if waiting cannot help.
     """
 
     def __init__(
@@ -135,13 +135,12 @@ class Breaker:
         """The tasks of which a held-out answer has been graded."""
         self._logged_kinds: set[str] = set()
         self._trying: _Streak | None = None
-        self._started_tasks: set[str] = set()
 
     def on_failure(self, worker: WorkerState, lease: Lease, verdict: str, error: str, now: float) -> None:
         """Take the prompt of a lease that failed in the environment. Call it before the worker's allowance is cut."""
         prompt = lease.prompt
         key = (worker.id, prompt.task)
-        streak = self._streaks.setdefault(key, _Streak(worker, now, worker.allowance))
+        streak = self._streaks.setdefault(key, _Streak(worker, prompt.task, now, worker.allowance))
         if streak.tripped and error_kind(error) != error_kind(streak.error):
             streak.tried_at = streak.began_at  # The end of an outage may have bared a bug.
         streak.error = "".join(each if each.isprintable() else " " for each in error)
@@ -157,7 +156,7 @@ class Breaker:
         if streak.tripped:
             self._trip(streak, streak.tripped, now)
         elif streak.is_long:
-            worker.resting_until = now + IDLE_SECONDS
+            worker.resting_until[prompt.task] = now + IDLE_SECONDS
 
     def on_success(self, worker: WorkerState, lease: Lease, group: Group, now: float) -> None:
         """End a worker's streak, since it has returned a valid group. The prompts of a short one are to blame."""
@@ -167,7 +166,7 @@ class Breaker:
         else:
             self._good[task] = (lease.task, group)
             self._proven.add(key)
-        worker.resting_until = 0.0
+        worker.resting_until.pop(task, None)
         if not (streak := self._streaks.get(key)):
             return
         training = [each.prompt for each, _ in streak.held if not each.prompt.evaluation]
@@ -179,19 +178,6 @@ class Breaker:
         if streak.is_long:
             self._release(streak, now)
         self._blame_prompts(key, now)
-
-    def is_unstartable(self, task: str, failures: list[str | None]) -> bool:
-        """Whether prompts that were just read must not be set aside, since their task's environment starts none.
-
-        `failures` has each one's reason, or None if it was prepared.
-        """
-        if None in failures:
-            self._started_tasks.add(task)
-        unstarted = [each for each in failures if each and each.startswith(CANNOT_START)]
-        if task in self._started_tasks or len(unstarted) < max(MIN_PROMPTS, len(failures)):
-            return False
-        self.broken = BROKEN.format(error=unstarted[0].removeprefix(f"{CANNOT_START}: "))
-        return True
 
     def release_all(self) -> None:
         """Return every held training prompt to the queue at no cost, since training has ended."""
@@ -290,15 +276,15 @@ class Breaker:
         return [Task(prompt=prompts[index].row, **fields, **prompts[index].payload) for index in order] or streak.latest
 
     def _trip(self, streak: _Streak, reason: str, now: float) -> None:
-        """Release a streak's prompts, and have its worker rest."""
+        """Release a streak's prompts, and have its worker rest from that task. It goes on with any others."""
         worker = streak.worker
-        worker.failing = reason.format(error=streak.error)
+        failing = worker.failing[streak.task] = reason.format(error=streak.error)
         if reason != streak.tripped:
             streak.tripped = reason
-            worker.notice = worker.failing
-            self._warn(f"Worker {worker.id}: {worker.failing}. That costs no prompt an attempt.")
-        worker.allowance = 1.0
-        worker.resting_until = now + min(MAX_REST, max(1.0, (now - streak.began_at) / 4))
+            worker.notice = failing
+            worker.allowance = max(worker.allowance, streak.allowance)
+            self._warn(f"Worker {worker.id}: {failing}. That costs no prompt an attempt.")
+        worker.resting_until[streak.task] = now + min(MAX_REST, max(1.0, (now - streak.began_at) / 4))
         self._release(streak, now)
 
     def _release(self, streak: _Streak, now: float) -> None:
@@ -313,8 +299,8 @@ class Breaker:
         worker = streak.worker
         worker.allowance = max(worker.allowance, streak.allowance)
         if streak.tripped:
-            worker.failing = None
-            worker.resting_until = 0.0
+            del worker.failing[streak.task]
+            worker.resting_until.pop(streak.task, None)
         for lease, reason in self._take_held(streak):
             if lease.stuck and lease.prompt.evaluation:  # The run's end would wait for each further timeout.
                 lease.prompt.attempts = self._config.max_attempts

@@ -26,6 +26,7 @@ from russet.queues.verdicts import Rejected, Verdict
 SURPLUS = "its batch filled with earlier work, and no later batch is within the staleness bound of {}"
 LATE = "it went past the staleness bound of {}, and had stood still or kept the trainer waiting for queue.max_hold"
 DRIFTED = "the model is changing so fast that the staleness bound has narrowed to {}"
+OVERSTAYED = "its environment had not answered on an invited worker for queue.max_hold"
 ENVIRONMENT_FAULTS = (Verdict.ENV_ERROR, Verdict.BAD_REWARD)
 FATES: dict[Verdict, Fate] = {Verdict.TRAINED: "trained", Verdict.FLAT: "flat", Verdict.STALE: "stale"}
 
@@ -238,7 +239,7 @@ class Dispatcher:
 
     def _turn_down(self, worker_id: str, lease: int, prompt: PendingPrompt, why: Rejected) -> None:
         """Send the receipt for a dropped group, give its worker less work, and steer its prompt to another."""
-        if worker := self.fleet.workers.get(worker_id):
+        if (worker := self.fleet.workers.get(worker_id)) and prompt.task not in worker.failing:
             worker.halve_allowance()
         prompt.avoid.add(worker_id)
         self._receipt(worker_id, lease, prompt.id, why.verdict, why.detail)
@@ -270,7 +271,7 @@ class Dispatcher:
             self._withdraw_late(worker)
             for lease in self.stuck.overstayed(worker, now):
                 lease.prompt.avoid.add(worker.id)
-                self.leases.withdraw(worker, lease, "its environment had not answered for queue.max_hold")
+                self.leases.time_out(worker, lease, OVERSTAYED, now)
 
     def on_outage(self, now: float) -> None:
         """Restart the workers' timeouts after the trainer could not hear them, and requeue the jobs that they lack."""

@@ -78,10 +78,10 @@ class WorkerState:
     """The most seconds that one of its leases has stood still before going on."""
     too_slow: str | None = None
     """Why it gets no training prompts, while it is too slow for the staleness bound."""
-    failing: str | None = None
-    """Why the `Breaker` has tripped it."""
-    resting_until: float = 0.0
-    """Until then it gets no prompts, since its last one failed too."""
+    failing: dict[str, str] = field(default_factory=dict)
+    """For each task on which the `Breaker` has tripped it, why."""
+    resting_until: dict[str, float] = field(default_factory=dict)
+    """By task. Until then it gets none of that task's prompts, since its last one failed too."""
     notice: str | None = None
     """Something for its log that it has yet to be told."""
 
@@ -126,6 +126,16 @@ class WorkerState:
         if not (self.heartbeat and self.missing_features):
             return None
         return upgrade_notice(self.missing_features, self.heartbeat.release, self.heartbeat.engine)
+
+    def is_resting(self, now: float) -> bool:
+        """Whether it is resting from any task."""
+        return any(now < until for until in self.resting_until.values())
+
+    def may_take(self, task: str, now: float) -> bool:
+        """Whether it may have a prompt of this task: none while it rests, and one at a time while it is failing."""
+        if now < self.resting_until.get(task, 0.0):
+            return False
+        return task not in self.failing or all(each.stuck or each.prompt.task != task for each in self.leases.values())
 
     def halve_allowance(self) -> None:
         """Let it hold half as many leases, after some of its work was wasted."""
@@ -174,7 +184,8 @@ class WorkerState:
         if beat := self.heartbeat:
             live |= beat.model_dump(include={"name", "engine", "version", "host", "pid", "memory"})
             stall = "its sampling has stalled" if self.stalled else None
-            live["problem"] = self.upgrade_notice or stall or beat.problem or self.failing or self.too_slow
+            failing = next(iter(self.failing.values()), None)
+            live["problem"] = self.upgrade_notice or stall or beat.problem or failing or self.too_slow
         return self.totals.model_copy(update=live)
 
 

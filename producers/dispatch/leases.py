@@ -58,8 +58,17 @@ class Leases:
 
     def withdraw(self, worker: WorkerState, lease: Lease, reason: str, verdict: Verdict = Verdict.SUPERSEDED) -> None:
         """End a lease that its worker is still at work on, queue its prompt again, and tell the worker to stop."""
-        self.close(worker, lease, verdict, reason)
+        self._recall(worker, lease, reason, verdict)
         self.ledger_for(lease.prompt).give_back(lease.prompt)
+
+    def time_out(self, worker: WorkerState, lease: Lease, reason: str, now: float) -> None:
+        """Withdraw a lease that has hung. It costs an attempt, or a prompt that always hangs would never fail."""
+        self._recall(worker, lease, reason, Verdict.SUPERSEDED)
+        self.charge_attempt(lease.prompt, reason, now)
+
+    def _recall(self, worker: WorkerState, lease: Lease, reason: str, verdict: Verdict) -> None:
+        """End a lease and tell its worker to stop, leaving its prompt to the caller."""
+        self.close(worker, lease, verdict, reason)
         self.count_unfinished(worker, lease, "withdrawn")
         worker.withdrawn[lease.id] = reason
         worker.totals.withdrawn += 1

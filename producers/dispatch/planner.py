@@ -63,9 +63,7 @@ class Planner:
     def plan(self, now: float, trainer_waiting: bool) -> list[tuple[str, Job]]:
         """Issue new leases, and return a job for each worker that has tasks or anything else to be told of."""
         dispatcher = self._dispatcher
-        ready = [
-            worker for worker in dispatcher.fleet.present() if self._is_ready(worker) and now >= worker.resting_until
-        ]
+        ready = [worker for worker in dispatcher.fleet.present() if self._is_ready(worker)]
         # Speeds change slowly, and with hundreds of workers there is a plan every few milliseconds.
         if now >= self._judge_again_at or any(worker.id not in self._judged for worker in ready):
             self._judge_again_at = now + JUDGE_INTERVAL
@@ -73,7 +71,7 @@ class Planner:
             self._judge_speeds(ready, now)
         dispatcher.holds.release_overdue(now)
         for evaluation in dispatcher.leases.evaluations.values():
-            self._fill_evaluation(evaluation, ready, now)
+            self._fill_evaluation(evaluation, [worker for worker in ready if not worker.is_resting(now)], now)
         samplers = [worker for worker in ready if self._is_fresh(worker) and not worker.too_slow]
         self._fill(dispatcher.ledger, samplers, now, trainer_waiting)
         return [
@@ -190,7 +188,7 @@ class Planner:
 
     def _fill(self, ledger: AnyLedger, ready: list[WorkerState], now: float, trainer_waiting: bool) -> None:
         """Lease one ledger's waiting prompts to these workers, the least loaded first."""
-        ready_ids = {worker.id for worker in ready}
+        ready_ids = {worker.id for worker in ready if not worker.is_resting(now)}
         solos = ledger.queue.due_solos(now)
         workers = [
             worker
@@ -201,13 +199,14 @@ class Planner:
         workers.sort(key=lambda worker: (worker.load, worker.totals.seconds_per_group or 0.0))
         # Each solo prompt reserves a worker, which gets nothing else until it is empty and can take it.
         for prompt in solos:
-            if reserved := next((worker for worker in workers if prompt.may_go_to(worker.id, ready_ids)), None):
+            able = (worker for worker in workers if worker.may_take(prompt.task, now))
+            if reserved := next((worker for worker in able if prompt.may_go_to(worker.id, ready_ids)), None):
                 workers.remove(reserved)
-                if not reserved.leases and self._tasks_with_room(ledger, reserved, trainer_waiting):
+                if not reserved.leases and self._tasks_with_room(ledger, reserved, now, trainer_waiting):
                     ledger.queue.remove_solo(prompt)
                     self._lease(ledger, reserved, prompt, now)
         self._deal_round_robin(ledger, workers, ready_ids, now, trainer_waiting)
-        if trainer_waiting and (idle := [worker for worker in workers if not worker.leases]):
+        if trainer_waiting and (idle := [each for each in workers if not each.leases and each.id in ready_ids]):
             self._withdraw_overdue(ledger, idle, now)
             # At once, or the worker that was overdue could take the freed place with another prompt.
             self._deal_round_robin(ledger, idle, ready_ids, now, trainer_waiting)
@@ -219,7 +218,7 @@ class Planner:
         while workers and ledger.queue:
             served = []
             for worker in workers:
-                tasks = self._tasks_with_room(ledger, worker, trainer_waiting)
+                tasks = self._tasks_with_room(ledger, worker, now, trainer_waiting)
                 if prompt := ledger.queue.pop(worker.id, ready_ids, now, tasks):
                     self._lease(ledger, worker, prompt, now)
                     served.append(worker)
@@ -257,7 +256,7 @@ class Planner:
             return is_progressing(worker, lease, dispatcher.rules.queue, now)
         return dispatcher.holds.keeps_overdue(worker, lease, now)
 
-    def _tasks_with_room(self, ledger: AnyLedger, worker: WorkerState, trainer_waiting: bool) -> list[str]:
+    def _tasks_with_room(self, ledger: AnyLedger, worker: WorkerState, now: float, trainer_waiting: bool) -> list[str]:
         """List the tasks of which the worker's slots and allowance, and the admission window, allow one more lease."""
         if isinstance(ledger, EvaluationLedger):
             return [ONLY_TASK] if worker.free_slots >= 1 else []
@@ -266,7 +265,8 @@ class Planner:
         assert worker.version is not None
         # Only a fast worker's time is spent on a lease that may turn out to be surplus.
         may_overbook = worker.id in self._fast
-        return ledger.tasks_with_room(self._dispatcher.window, worker.version, trainer_waiting, may_overbook)
+        tasks = ledger.tasks_with_room(self._dispatcher.window, worker.version, trainer_waiting, may_overbook)
+        return [task for task in tasks if worker.may_take(task, now)]
 
     def _lease(self, ledger: AnyLedger, worker: WorkerState, prompt: PendingPrompt, now: float) -> None:
         """Lease a prompt to a worker. Its task goes out in the worker's next job."""

@@ -7,7 +7,7 @@ from russet.producers.dispatch.evaluation import EvaluationLedger
 from russet.producers.dispatch.mixed_ledger import MixedLedger, MixedSnapshot
 from russet.producers.dispatch.prompt_queue import PendingPrompt
 from russet.producers.dispatch.stuck import MAX_STUCK
-from russet.queues.tasks import ONLY_TASK
+from russet.queues.tasks import ONLY_TASK, with_task
 from russet.queues.verdicts import Verdict
 from tests.support.dispatch import VirtualRun
 from tests.support.messages import PAYLOAD
@@ -134,17 +134,6 @@ def test_prompts_that_fail_everywhere_use_up_their_attempts_and_the_others_are_t
     assert sorted((row["id"], row["attempts"]) for row in run.ledger.failures) == [(each, 3) for each in bad]
 
 
-def test_an_environment_that_can_start_no_prompt_is_broken_but_one_that_has_started_some_is_not():
-    failures = [f"the environment could not start it: {TYPO}"] * 8
-    breaker = GradedRun().breaker
-    assert breaker.is_unstartable("", failures)
-    assert TYPO in breaker.broken
-    breaker = GradedRun().breaker
-    for read in (["the prompt has 9000 tokens"] * 8, [*failures, None], failures):
-        assert not breaker.is_unstartable("", read)
-    assert breaker.is_unstartable("another task", failures)
-
-
 @pytest.mark.parametrize("staleness", [0, 2, None])
 def test_stuck_leases_hold_up_nothing_and_stay_out_until_they_fail(staleness):
     run = GradedRun(21, workers=(), staleness=staleness)
@@ -194,6 +183,45 @@ def test_a_lender_that_calls_every_lease_stuck_gets_few_more_and_loses_them():
     assert len(first & set(lender.tasks)) <= 2
 
 
+def test_a_prompt_that_hangs_on_every_lender_fails_though_no_timeout_is_reported():
+    run = GradedRun(5, workers=(), max_hold=700, max_attempts=2)
+    lender = run.worker("ada.1", groups=2)
+    for _ in range(300):
+        lender.beat(stuck=[lease for lease, task in lender.tasks.items() if task.prompt["id"] == 0])
+        run.turn(10, trainer_waiting=True)
+        for prompt in [each for each in lender.prompts if each]:
+            lender.finish(prompt)
+        run.step(lender)
+    assert [(row["id"], row["attempts"]) for row in run.ledger.failures] == [(0, 2)]
+    assert "queue.max_hold" in run.ledger.failures[0]["reason"]
+
+
+class GradedMix(GradedRun):
+    """Two tasks of 200 prompts each: `code`, and then `sums`."""
+
+    def make_ledger(self, snapshot, prompts):
+        return MixedLedger(
+            MixedSnapshot(), {"code": 1.0, "sums": 1.0}, [("code", range(200)), ("sums", range(200, 400))]
+        )
+
+    def row(self, number):
+        return with_task({"id": number}, "code" if number < 200 else "sums")
+
+
+def test_a_worker_that_fails_one_task_of_a_mix_keeps_all_its_slots_for_the_other():
+    run = GradedMix(workers=["a", "b"], per_step=8, staleness=8)
+    run.faults = {"a": lambda prompt: NO_PACKAGE if prompt < 200 else None}
+    run.play(30)
+    assert list(run.fleet.workers["a"].failing) == ["code"]
+    failed_before, held = run.failed_groups, []
+    for _ in range(40):
+        run.play(0.5)
+        held.append(sum(prompt >= 200 for prompt in run.workers["a"].prompts))
+    assert max(held) >= 3
+    assert run.failed_groups - failed_before <= 3
+    assert run.play(600).trained == 400
+
+
 def fail(worker, error, prompt=None):
     worker.finish(prompt, failure=Verdict.ENV_ERROR, detail=error)
 
@@ -229,7 +257,7 @@ def test_one_slow_group_that_a_strict_grader_refuses_costs_an_attempt_and_trips_
     wait(run, 1)
     fail(run.workers["a"], TYPO)
     wait(run, 60)
-    assert run.fleet.workers["a"].failing is None
+    assert run.fleet.workers["a"].failing == {}
     assert run.play(60).failed == 1
 
 
