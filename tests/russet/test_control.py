@@ -88,7 +88,8 @@ def test_a_run_without_torch_learns_resumes_and_is_shown_scored_and_played(run):
     assert result["difference"]["low"] > 0
 
     run.command("export", run.root / "out")
-    assert (run.root / "out" / "policy.json").read_bytes() == (run.dir / "model" / "policy.json").read_bytes()
+    for name in ("policy.json", "policy.npz"):
+        assert (run.root / "out" / name).read_bytes() == (run.dir / "model" / name).read_bytes()
     assert "pass --env gym:simulators:Sides-v0" in russet("eval", run.root / "out").stderr
     code = (
         "import sys, numpy.random; before = set(sys.modules); import russet; act = russet.load_policy(sys.argv[1]); "
