@@ -2,6 +2,9 @@
 
 import logging
 import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from russet.errors import UserError
@@ -15,6 +18,8 @@ MLX_DEFAULT = "default_model"
 _OVERFLOW = re.compile(r"context[ _](length|size|window)|maximum model length", re.IGNORECASE)
 """Found in the refusals of OpenAI, llama.cpp, vLLM and SGLang."""
 _BAD_REQUEST = (400, 413, 422)
+_SHARED_CACHE_FULL = 500
+"""llama.cpp's slots share one KV cache. When it fills, every request in flight fails with this status."""
 Json = dict[str, Any]
 
 
@@ -32,6 +37,9 @@ class ChatApi:
         self._limit_key = "max_tokens"  # Some servers ignore its newer name, and would then write without limit.
         self._answers = 0
         self._answered_as: set[str] = set()
+        self._turns = threading.Condition()
+        self._in_flight = 0
+        self._one_at_a_time = False
         self.model = name or self._only_model()
 
     def __str__(self) -> str:
@@ -58,11 +66,35 @@ class ChatApi:
         """Send a request, and keep to it through a rate limit for as long as other threads' requests get through."""
         while True:
             answers = self._answers
-            status, response = self._api.call("chat/completions", request)
+            with self._turn() as alone:
+                status, response = self._api.call("chat/completions", request)
             if status == 200:
                 self._answers += 1
-            if status != 429 or self._answers == answers:
+            if status == _SHARED_CACHE_FULL and _overflows(status, response) and not alone:
+                self._send_one_at_a_time()
+            elif status != 429 or self._answers == answers:
                 return status, response
+
+    @contextmanager
+    def _turn(self) -> Iterator[bool]:
+        """Wait until a request may be sent, and yield whether it is sure to be the only one in flight."""
+        with self._turns:
+            self._turns.wait_for(lambda: not (self._one_at_a_time and self._in_flight))
+            self._in_flight += 1
+            alone = self._one_at_a_time
+        try:
+            yield alone
+        finally:
+            with self._turns:
+                self._in_flight -= 1
+                self._turns.notify_all()
+
+    def _send_one_at_a_time(self) -> None:
+        """Keep requests apart from now on, since together they have overflowed the server's context."""
+        with self._turns:
+            if not self._one_at_a_time:
+                log.warning("%s is out of context, so requests now go one at a time. Raise llama-server's -c.", self)
+            self._one_at_a_time = True
 
     def _only_model(self) -> str:
         """Return the name of the model that the server serves. Raises UserError if that is in any doubt."""
@@ -120,4 +152,4 @@ def _overflows(status: int, response: Json) -> bool:
     """Return whether a response refuses a request for being longer than the model's context."""
     error = response.get("error")
     kinds = (error.get("type"), error.get("code")) if isinstance(error, dict) else ()
-    return status in _BAD_REQUEST and bool(_OVERFLOW.search(f"{_cause(response)} {kinds}"))
+    return status in (*_BAD_REQUEST, _SHARED_CACHE_FULL) and bool(_OVERFLOW.search(f"{_cause(response)} {kinds}"))

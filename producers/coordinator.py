@@ -28,6 +28,9 @@ POLL_SECONDS = 0.2
 SUSPENDED_SECONDS = 5.0
 """A gap this long between two rounds of planning means that this process was not running."""
 READ_AT_ONCE = 64
+IDLE_PAUSE = 3.0
+MAX_IDLE_WORKERS = 8
+"""With more, an idle trainer does not pause, since their heartbeats could come faster than it then reads them."""
 READ_AHEAD_BATCHES = 8
 
 Audit = Callable[[Sequence[Group]], Sequence[Rejected | bool]]
@@ -321,6 +324,18 @@ class Coordinator:
         """Block until the state has changed since the last `plan`, or `unless` holds, or the time is up."""
         with self._lock:
             self._lock.wait_for(lambda: self._changes != self._changes_planned or unless(), seconds)
+
+    def pause_while_idle(self) -> None:
+        """Block for a few heartbeats if no worker has or can get a prompt, so that one command reads them all."""
+        dispatcher = self._dispatcher
+
+        def is_busy() -> bool:
+            counts = dispatcher.ledger.counts()
+            return bool(counts.waiting or counts.in_flight or dispatcher.leases.evaluations or self.ending)
+
+        with self._lock:
+            if len(dispatcher.fleet.present()) <= MAX_IDLE_WORKERS:
+                self._lock.wait_for(is_busy, min(IDLE_PAUSE, dispatcher.rules.queue.worker_timeout / 10))
 
     def on_outage(self) -> None:
         """Excuse the workers' silence, since Redis was out of reach or has lost the run's keys."""

@@ -37,7 +37,7 @@ _MOVES_WITH_TIME: Any = {
     "recent": {"seconds", "trainer_waiting", "workers_idle", "trainer_holding"},
     "workers": {"__all__": {"seen_at", "memory"}},
 }
-HEARTBEATS_PER_DELETION = 30
+HEARTBEATS_PER_DELETION = 100
 HEAD_RENEWAL = 3600.0
 """Seconds after which an unchanged head is sent again, well inside the life of the URLs that it carries."""
 PAUSE = 0.25
@@ -188,6 +188,8 @@ class RedisIO:
         if incoming.records or not incoming.heartbeats or self._undeleted_heartbeats >= HEARTBEATS_PER_DELETION:
             self._undeleted_heartbeats = 0
             self._channel.delete_received()
+        if incoming.heartbeats and not incoming.records:
+            self._coordinator.pause_while_idle()
 
     def _send_and_wait(self) -> None:
         """Send what is due, then sleep until something changes."""

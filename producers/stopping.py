@@ -57,7 +57,7 @@ def how_to_go_on(summary: Summary) -> str:
     if summary.steps >= summary.target_steps:
         keys.append("train.steps" if "train.steps=" in reason else summary.words.length_key)
     if not summary.is_control and (reason.startswith(USED_UP) or not summary.prompts.waiting):
-        keys.append("data.epochs")
+        keys += summary.recipe.epochs_keys
     return f"Raise {' and '.join(keys or [summary.words.length_key])} to go on"
 
 

@@ -184,6 +184,8 @@ class RecipeFacts(BaseModel):
     can_add_shaping: bool = False
     """Whether its environment takes `env.shaping`, and that is not set."""
     max_learning_rate: float | None = None
+    epochs_keys: list[str] = Field(default_factory=lambda: ["data.epochs"])
+    """The keys that give it more passes over its own prompts. Empty if all its prompts are enqueued."""
 
 
 class Recent(BaseModel):

@@ -33,7 +33,7 @@ class _Retry(Retry):
     """Waits for as long as a busy server asks, up to LONGEST_RETRY_AFTER seconds. Otherwise it backs off as usual."""
 
     def get_retry_after(self, response: urllib3.BaseHTTPResponse) -> float | None:
-        """Return the seconds that a response asks for, or None if it names no wait that is worth making."""
+        """Return the seconds that a response asks for, up to the longest, or None if it names no wait."""
         try:
             if milliseconds := response.headers.get("Retry-After-Ms"):  # OpenAI's and Azure's.
                 seconds = float(milliseconds) / 1000
@@ -42,7 +42,7 @@ class _Retry(Retry):
                 seconds = float(text) if text.replace(".", "", 1).isdecimal() else self.parse_retry_after(text)
         except (ValueError, urllib3.exceptions.InvalidHeader):
             return None
-        return seconds if 0 <= seconds <= LONGEST_RETRY_AFTER else None
+        return min(seconds, LONGEST_RETRY_AFTER) if seconds >= 0 else None
 
 
 RETRY_ONCE = _Retry(total=1, allowed_methods=None, respect_retry_after_header=False, raise_on_status=False)

@@ -91,6 +91,13 @@ def revoke_invite(run: RunClient, name: str) -> None:
     with run.folder.locked():
         redis = None if run_file.own_redis else connect(run_file.redis_url)
         Invitations(run.folder.invites, run_file.run).apply(change, redis)
+    with suppress(UserError, *OUTAGE_ERRORS):
+        if redis and ClientChannel(redis, run_file.run).summary().state == "running":
+            log.warning(
+                "A trainer of this run is alive elsewhere, or was a moment ago, and it would let %s back in. "
+                "If this folder is a copy, revoke the invite in the original too.",
+                change.name,
+            )
 
 
 def _revoke_through_trainer(run: RunClient, change: InviteChange) -> None:

@@ -76,6 +76,8 @@ log = logging.getLogger(__name__)
 
 LINGER_SECONDS = 30.0
 """The longest that the run's own Redis stays up for workers to hear that the run has ended."""
+STOP_LINGER_SECONDS = 1.0
+"""The least that it stays up after a stop or a failure, so that `russet stop --redis` can read the outcome."""
 
 
 class Session:
@@ -240,7 +242,7 @@ class Session:
             target_steps=recipe.train.steps,
             version=earlier.version,
             versions=earlier.versions,
-            recipe=recipe_facts(recipe),
+            recipe=recipe_facts(recipe, (task.name for task in plan.tasks if task.weight and task.has_own_prompts)),
         )
         open_ended = not (recipe.is_control or all(task.has_own_prompts for task in plan.tasks if task.weight))
         rules = StopRules(recipe.train.max_idle, recipe.eval.timeout, open_ended, self._goal())
@@ -373,9 +375,11 @@ class Session:
         self._head.set_ending(ending)
         coordinator.update_summary(state=ending.state, reason=ending.reason, activity="ended")
         self._redis_io.flush()
+        own_redis = self._plan.run_file.own_redis
+        earliest = time.monotonic() + (STOP_LINGER_SECONDS if own_redis and ending.state != "finished" else 0.0)
         workers.close()
-        deadline = time.monotonic() + (LINGER_SECONDS if self._plan.run_file.own_redis else 1.0)
-        while time.monotonic() < deadline and coordinator.present_workers():
+        deadline = time.monotonic() + (LINGER_SECONDS if own_redis else 1.0)
+        while time.monotonic() < (deadline if coordinator.present_workers() else earliest):
             time.sleep(0.05)
         self._redis_io.close()
         self._redis_io.flush()

@@ -25,7 +25,7 @@ from russet.environments.hosting.tool_schemas import ToolSignature
 from russet.environments.protocol import Environment, Episode, checked_step
 from russet.environments.retrieval.index import Index, Passage, build_index
 from russet.environments.token_env import TokenEnv, TokenLimits
-from russet.environments.tools import last_call
+from russet.environments.tools import MAX_CALL_LENGTH, last_call
 from russet.environments.traces import model_turn
 from tests.support.fuzzing import capped, fuzz, mutated, mutated_json, mutated_text, nested, to_json
 from tests.support.templates import real_template, tokenizer_with
@@ -109,6 +109,12 @@ def test_a_damaged_call_to_a_built_in_task_is_answered_or_graded(search_task, rn
             orjson.dumps(call.argument_text("query"))  # As `math` sends an answer to the process that compares it.
         episodes = [Episode([turn], last) for last in (False, True)]
         assert 0 <= checked_step(search_task, {"prompt": "?", "answer": "fox"}, episodes)[1].reward <= 1
+
+
+@pytest.mark.parametrize("value", ["-" * 5000 + "1", "-" * 19_000 + "1", repr("x" * MAX_CALL_LENGTH)], ids=len)
+def test_a_call_that_is_too_deep_or_too_long_to_parse_has_no_name(value):
+    with capped():
+        assert last_call(f"{LFM2.opener}[f(a={value})]", {}).name is None
 
 
 def test_half_a_surrogate_pair_in_an_argument_is_replaced():

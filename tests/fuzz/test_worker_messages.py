@@ -247,6 +247,27 @@ def test_a_damaged_heartbeat_is_unreadable_or_costs_no_prompt(rng):
     show_everywhere(run)
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *(
+            {name: value}
+            for name in ("term", "pid", "version", "slots", "pulse", "memory")
+            for value in (-1, 2**64 - 1)
+        ),
+        *({name: "x" * 300} for name in ("worker", "boot", "name", "host", "engine", "release", "spec")),
+        {"holding": {"1": -1}},
+        {"progress": {"-1": 1}},
+        {"features": ["x" * 101]},
+    ],
+    ids=lambda fields: str(fields)[:20],
+)
+def test_a_heartbeat_with_a_count_or_a_text_out_of_bounds_is_unreadable(fields):
+    valid = Heartbeat(term=1, worker="a", boot="b", name="a").model_dump()
+    with pytest.raises(Unreadable, match=next(iter(fields))):
+        Heartbeat.decode(orjson.dumps(valid | fields))
+
+
 @pytest.mark.parametrize("kind", [TextRecord, SegmentRecord, Heartbeat])
 def test_a_format_that_is_too_deep_to_print_is_unreadable(kind):
     with pytest.raises(Unreadable, match=r"it has format \[\["):

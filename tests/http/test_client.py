@@ -10,6 +10,7 @@ import threading
 import traceback
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
@@ -79,11 +80,14 @@ def test_calls_share_a_connection_and_one_that_is_dropped_is_tried_once_more():
     assert len(received) == 6
 
 
-def test_a_busy_server_is_tried_five_times_only_by_a_client_that_asks_for_it():
+def test_a_busy_server_is_tried_five_times_only_by_a_client_that_asks_for_it(monkeypatch):
+    waits = []
+    monkeypatch.setattr("urllib3.util.retry.time", SimpleNamespace(sleep=waits.append))
     with scripted((429, {"Retry-After": 9999}, b"")) as (url, received):
         assert (JsonClient(url, None, 30).call("x", {}), len(received)) == ((429, {}), 1)
         patient = JsonClient(url, None, 30, RETRY_WHILE_BUSY.new(backoff_factor=0))
         assert (patient.call("x", {}), len(received)) == ((429, {}), 6)
+    assert waits == [120] * 4
 
 
 def test_a_redirect_is_followed_by_a_download_but_never_with_a_key_or_a_notice(tmp_path):

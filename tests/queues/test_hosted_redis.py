@@ -4,6 +4,7 @@ import subprocess
 import time
 from contextlib import contextmanager, suppress
 
+import psutil
 import pytest
 
 from russet.errors import UserError
@@ -58,17 +59,21 @@ def test_a_request_to_stop_ends_the_trainers_blocking_reads(redis_url, run_id):
         assert (channel.receive_inbox(block_ms=0), channel.receive([], block_ms=0)) == ([], Incoming())
 
 
-def test_an_idle_trainer_sends_under_two_commands_a_second_and_stays_alive(run):
-    run.train("--workers", "0", data__epochs=0)
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_idle_trainer_sends_under_two_commands_a_second_and_stays_alive(run, workers):
+    run.train("--workers", workers, data__epochs=0)
+    run.wait_for(lambda summary: sum(each.version is not None for each in summary.workers) == workers)
     summary = run.wait_for(lambda summary: summary.activity == "waiting for groups" and summary.versions)
     client = connect(run.worker_env()["RQ_REDIS_URL"])
     channel = ClientChannel(client, summary.run)
     until(lambda: (sent := channel.summary()).versions and sent.activity == summary.activity)
     first, began = channel.summary().updated_at, time.monotonic()
-    before = client.info("stats")["total_commands_processed"]
-    time.sleep(ALIVE_TTL * 0.6)
-    commands = client.info("stats")["total_commands_processed"] - before
-    assert commands / (time.monotonic() - began) < 2
+    senders = []
+    with client.monitor() as monitor:
+        while time.monotonic() - began < ALIVE_TTL * 0.6:
+            senders.append(monitor.next_command()["client_port"])
+    trainers = {str(each.laddr.port) for each in psutil.Process(run.trainer.pid).net_connections()}
+    assert 0 < sum(port in trainers for port in senders) / (time.monotonic() - began) < 2
     until(lambda: channel.summary().updated_at != first, ALIVE_TTL)
     assert channel.summary().state == "running"
     run.command("stop")

@@ -117,15 +117,24 @@ def test_a_finished_run_that_is_killed_as_it_resumes_trains_on_and_is_cleaned_up
     assert len(list((store / "checkpoints").iterdir())) == 1
 
 
+def test_stop_through_the_runs_own_redis_reads_the_outcome_before_that_redis_goes(run):
+    run.train("--workers", 0)
+    name = run.wait_for(lambda summary: summary.activity == "waiting for groups" and summary.versions).run
+    stopped = russet("stop", "--redis", run.worker_env()["RQ_REDIS_URL"], "--run", name)
+    assert (stopped.returncode, run.finish().state) == (0, "stopped"), stopped.stderr
+
+
 def test_a_copy_of_a_live_run_is_refused_and_the_run_itself_resumes_at_once_after_a_crash(run, redis_url):
     run.train("--redis", redis_url, train__checkpoint_every=0)
     name = run.wait_for(lambda summary: summary.activity == "waiting for groups").run
     until(lambda: run.summary().versions)
+    run.command("invite", "ada")
     copy = run.root / "copy"
     shutil.copytree(run.dir, copy, ignore=shutil.ignore_patterns("*.partial"))
     refused = russet("train", run.recipe, "--dir", copy, env=run.env)
     assert (refused.returncode, "If this folder is a copy" in refused.stderr) == (2, True), refused.stderr
     assert RunFolder(copy).existing_run().term == 1
+    assert "in the original too" in " ".join(russet("revoke", "ada", "--dir", copy).stderr.split())
 
     worker = run.worker("w")
     run.wait_for(lambda summary: summary.steps)

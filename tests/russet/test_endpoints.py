@@ -70,7 +70,23 @@ def test_a_prompt_that_is_too_long_fails_alone(score, refusal, caplog):
             score(url, ["huge"])
 
 
-def test_so_does_one_that_is_too_long_for_a_local_model(tiny, tmp_path):
+def test_requests_that_overflow_llama_cpps_shared_cache_are_sent_singly_and_only_the_culprit_fails(score, caplog):
+    full = (500, {"error": {"message": "Context size has been exceeded."}}, ("Retry-After", "0.01"))
+    in_flight = []
+
+    def respond(request):
+        in_flight.append(request)
+        time.sleep(0.05)
+        overflows = any("huge" in str(each) for each in in_flight)
+        in_flight.remove(request)
+        return overflows and full
+
+    with server(respond) as (url, _):
+        assert score(url).outcomes == {"right": 2, "prompt_too_long": 1}
+    assert "one at a time" in caplog.text
+
+
+def test_a_prompt_that_is_too_long_for_a_local_model_fails_alone(tiny, tmp_path):
     rows = prompts(3)
     rows[1]["prompt"] = "cat " * 5000
     flags = ("--env", "quickstart", "--data", write_rows(tmp_path / "rows.jsonl", rows), "--max-new-tokens", 2)

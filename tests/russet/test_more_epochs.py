@@ -1,5 +1,6 @@
 """A run that has used up its prompts goes on with more epochs."""
 
+from russet.producers.stopping import how_to_go_on
 from tests.support.runs import russet
 
 
@@ -23,3 +24,20 @@ def test_a_run_that_used_up_its_prompts_says_to_raise_its_epochs_and_that_works(
 
     lowered = russet("train", run.recipe, "--dir", run.dir, "--set", "data.epochs=2")
     assert (lowered.returncode, "can only be raised" in lowered.stderr) == (2, True)
+
+
+def test_a_mix_names_the_epochs_of_each_task_that_has_its_own(run):
+    tables = (
+        f'[tasks.a]\ndata = "{run.prompts(4, "a.jsonl")}"\n[tasks.b]\ndata.path = "{run.prompts(4, "b.jsonl", 1)}"\n'
+    )
+    run.recipe.write_text(run.recipe.read_text() + tables + "data.epochs = 1\n")
+    run.train()
+    run.finish()
+    assert "Raise data.epochs and tasks.b.data.epochs to go on" in " ".join(run.output(run.trainer).split())
+
+
+def test_a_run_whose_prompts_are_all_enqueued_is_not_told_to_raise_its_epochs(run):
+    run.train(data__epochs=0, train__steps=1)
+    run.wait_for(lambda summary: summary.term)
+    run.command("enqueue", run.prompts(4))
+    assert how_to_go_on(run.finish()) == "Raise train.steps to go on"

@@ -7,11 +7,13 @@ import copy
 import json
 import math
 import os
+import re
 import reprlib
 import signal
 import struct
 import tracemalloc
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -63,7 +65,13 @@ def fuzz(test):
 
 @contextmanager
 def capped():
-    """Fail the test if the block takes more processor time, or more of Python's and numpy's memory, than the caps."""
+    """Fail the test if the block takes more processor time or memory than the caps.
+
+    Python's and numpy's allocations are traced. Others, such as Arrow's, show only on Linux, in the resident size.
+    """
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    resident = _peak_resident()
     previous = signal.signal(signal.SIGPROF, lambda *_: pytest.fail(f"it took over {MAX_CPU_SECONDS} s of CPU"))
     signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
     tracemalloc.start()
@@ -75,6 +83,14 @@ def capped():
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.signal(signal.SIGPROF, previous)
         assert peak < MAX_BYTES, f"it took {peak >> 20} MB"
+        assert (grown := _peak_resident() - resident) < 2 * MAX_BYTES, f"it took {grown >> 20} MB"
+
+
+def _peak_resident():
+    """Return the most bytes that this process has had in memory, or 0 if the system does not say."""
+    with suppress(OSError):
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+    return 0
 
 
 def to_json(value):
