@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -104,18 +105,31 @@ class Checkpoints:
                 file.write(manifest.encode())
             fsync_path(self._root)
         except OSError as error:
-            shutil.rmtree(folder, ignore_errors=True)
+            _remove(folder)
             raise CheckpointFailed(
                 f"The checkpoint at step {manifest.step} could not be written: {brief(error)}. "
                 f"The one before is intact. Free some space for {self._root}."
             ) from error
         for old in earlier:
-            shutil.rmtree(old, ignore_errors=True)
+            _remove(old)
         return Checkpoint(folder, manifest)
+
+    def clear(self) -> None:
+        """Delete every checkpoint, and their folder."""
+        for folder in self._folders():
+            _remove(folder)
+        shutil.rmtree(self._root, ignore_errors=True)
 
     def _folders(self) -> list[Path]:
         """Return the numbered folders, complete or not, oldest first."""
         return sorted((path for path in self._root.glob("*") if path.name.isdigit()), key=lambda path: int(path.name))
+
+
+def _remove(folder: Path) -> None:
+    """Delete a checkpoint if the disk allows. Its manifest goes first, so that no part of one can pass for a whole."""
+    with suppress(OSError):
+        (folder / MANIFEST).unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def write_shards(folder: Path, tensors: Mapping[str, "Tensor"], rank: int = 0) -> dict[str, str] | str:

@@ -40,7 +40,7 @@ class Term:
     held_out_answers: int = 0
     receipts: list[Receipt] = field(default_factory=list)
     last_leases: dict[tuple[int, int | None], tuple[int, bool]] = field(default_factory=dict)
-    """For each row and evaluation, its last lease that has ended, and whether that one's worker was suspect."""
+    """For each prompt and evaluation, its last lease that has ended, and whether that one's worker was suspect."""
 
 
 class Guarantees:
@@ -52,6 +52,8 @@ class Guarantees:
         self.rollouts: dict[int, Rollout] = {}
         """Every finished group, by its lease."""
         self._excused: set[int] = set()
+        self.spoiled_by: Counter[str] = Counter()
+        """How many groups were spoiled on purpose, by their worker's host."""
         self._charges: Counter[int] = Counter()
         self._boots: dict[str, Process] = {}
         self._stored_versions: set[int] = set()
@@ -132,7 +134,8 @@ class Guarantees:
         """Note whether anything was wrong with a lease's worker, which would justify charging its prompt."""
         process = self._boots[worker.heartbeat.boot]
         suspect = not process.alive or process.host.suspect_until + RECONNECT_SECONDS > lease.issued_at
-        self.term.last_leases[lease.prompt.row["number"], lease.prompt.evaluated_at] = (lease.id, suspect)
+        self.spoiled_by[process.host.name] += lease.id in self._excused
+        self.term.last_leases[lease.prompt.id, lease.prompt.evaluated_at] = (lease.id, suspect)
 
     def excuse(self, lease: int) -> None:
         """Note that a lease's group was spoiled on purpose."""
@@ -140,7 +143,7 @@ class Guarantees:
 
     def on_attempt_charged(self, prompt: PendingPrompt, reason: str) -> None:
         number = prompt.row["number"]
-        lease, suspect = self.term.last_leases[number, prompt.evaluated_at]
+        lease, suspect = self.term.last_leases[prompt.id, prompt.evaluated_at]
         self._charges[number] += 1
         if suspect or lease in self._excused or prompt.row["kind"] in UNSOUND_KINDS:
             return

@@ -236,6 +236,10 @@ class World:
                     serve_run(redis.Client(self.redis), run, WORKER, stopping.is_set, host.name)
                 except GaveUp as error:
                     self.log(f"{error}")
+                except UserError as error:
+                    if "quarantined" not in str(error) or self.guarantees.spoiled_by[host.name] < 3:
+                        raise
+                    self.log(f"{error}")
             self.log("exits")
             process.kill()
 

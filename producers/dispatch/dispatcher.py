@@ -83,11 +83,12 @@ class Dispatcher:
         # A worker that lacks a feature may be unable to read the head, and so not know the term.
         if beat.term != self.rules.term and not missing:
             return
-        if not (worker := self.fleet.register(beat)):
+        if not (worker := self.fleet.register(beat)) or worker.is_echo(beat, now):
             return
         previous = worker.heartbeat
         restarted = previous is not None and previous.boot != beat.boot
-        if restarted:
+        if previous and restarted:
+            worker.last_boot = previous.boot
             self.leases.lose_all(worker, "the worker's process died", now)
         elif not worker.present:
             self.leases.refund_silence(worker)

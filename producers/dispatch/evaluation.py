@@ -24,6 +24,8 @@ class EvaluationLedger:
         self.groups: list[Group] = []
         self.pinning = True
         """Whether workers are still shown no newer version. Once they have been, there is no going back."""
+        self.stranded: set[str] = set()
+        """The workers that have found no sound route to its version."""
         self.reached_at: float | None = None
         """When a worker that may answer it first held its version."""
         self.began_at: float | None = None

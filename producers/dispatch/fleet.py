@@ -17,6 +17,7 @@ KEPT_VERSIONS = 1000
 WORKERS_PER_INVITE = 32
 INVITED_ALLOWANCE = 8.0
 """An invited worker's first allowance, so that a stranger cannot take the whole window before returning anything."""
+ECHO_SECONDS = 10.0
 MAX_REPORTED_STEPS = 1 << 24
 """A heartbeat's count of a lease's actions is a claim, and is believed only up to this."""
 
@@ -61,6 +62,8 @@ class WorkerState:
     heard_at: float = -math.inf
     progressed_at: float = -math.inf
     """When its heartbeat's pulse last changed."""
+    last_boot: str | None = None
+    """The process that its present one replaced."""
     missing_features: frozenset[str] = frozenset()
     """What the run uses and this worker's release lacks."""
     leases: dict[int, Lease] = field(default_factory=dict)
@@ -126,6 +129,15 @@ class WorkerState:
         if not (self.heartbeat and self.missing_features):
             return None
         return upgrade_notice(self.missing_features, self.heartbeat.release, self.heartbeat.engine)
+
+    def is_echo(self, beat: Heartbeat, now: float) -> bool:
+        """Whether a heartbeat is from a process that has gone, and was overtaken by those of the next one.
+
+        It is believed if the other process has fallen silent, since the two may have been heard in the wrong order.
+        """
+        if not self.heartbeat or beat.boot == self.heartbeat.boot or now - self.heard_at > ECHO_SECONDS:
+            return False
+        return beat.boot == self.last_boot or (beat.leaving and not beat.problem)
 
     def is_resting(self, now: float) -> bool:
         """Whether it is resting from any task."""

@@ -84,17 +84,30 @@ class Leases:
         """Return the newest version that workers may be shown, or None if no evaluation needs them kept back.
 
         An evaluation lets go once a newer version than its own is published, and its prompts are all with workers that
-        will keep their weights by themselves.
+        will keep their weights by themselves, or no worker can load its version.
         """
         for evaluation in self.evaluations.values():
-            if evaluation.pinning and head is not None and head > evaluation.version and not evaluation.queue:
-                evaluation.pinning = not all(
-                    worker.can_pin and worker.heartbeat and lease.id in worker.heartbeat.holding
-                    for worker, lease in self._leases_of(evaluation)
-                )
+            if evaluation.pinning and head is not None and head > evaluation.version:
+                evaluation.pinning = not (self._is_handed_out(evaluation) or self._is_out_of_reach(evaluation))
             if evaluation.pinning:
                 return evaluation.version
         return None
+
+    def _is_handed_out(self, evaluation: EvaluationLedger) -> bool:
+        """Whether all of an evaluation's open prompts are with workers that keep their weights."""
+        return not evaluation.queue and all(
+            worker.can_pin and worker.heartbeat and lease.id in worker.heartbeat.holding
+            for worker, lease in self._leases_of(evaluation)
+        )
+
+    def _is_out_of_reach(self, evaluation: EvaluationLedger) -> bool:
+        """Whether every worker that has slots has asked for an anchor, which only a newer version can now get."""
+        beats = [each.heartbeat for each in self._fleet.present() if each.heartbeat and not each.missing_features]
+        evaluation.stranded |= {beat.worker for beat in beats if beat.needs_anchor}
+        evaluation.stranded -= {beat.worker for beat in beats if beat.version == evaluation.version}
+        return any(beat.worker in evaluation.stranded for beat in beats) and all(
+            beat.worker in evaluation.stranded for beat in beats if beat.slots
+        )
 
     def unpin_before(self, version: int) -> None:
         """Stop keeping workers back at any version older than this one, since the store no longer has it."""

@@ -230,7 +230,7 @@ def _download_checkpoint(store: Store, prefix: str, sizes: dict[str, int], folde
     for name in HISTORY_FILES:
         if (checkpoint / name).exists():
             (checkpoint / name).replace(folder.path / name)
-    shutil.rmtree(folder.checkpoints, ignore_errors=True)
+    Checkpoints(folder.checkpoints).clear()
     staging.replace(folder.checkpoints)
     staging.parent.rmdir()
 

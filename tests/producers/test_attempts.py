@@ -1,5 +1,7 @@
 """Which losses of a worker cost its prompts an attempt."""
 
+import pytest
+
 from russet.queues.connection import TIMEOUT
 from tests.support.dispatch import VirtualRun
 
@@ -51,3 +53,26 @@ def test_a_short_timeout_does_not_fail_a_prompt_for_what_may_be_an_outage():
     assert (len(run.ledger.leased), run.ledger.failures) == (1, [])
     run.turn(5)
     assert [row["reason"] for row in run.ledger.failures] == ["the worker was silent for 15 s"]
+
+
+@pytest.mark.parametrize("leaving", [False, True])
+def test_a_late_heartbeat_from_a_workers_last_process_costs_the_next_ones_prompts_nothing(leaving):
+    run = VirtualRun()
+    worker = run.worker(groups=2)
+    late = run.fleet.workers["a"].heartbeat.model_copy(update={"leaving": leaving})
+    worker.restart()
+    run.turn()
+    run.dispatcher.on_heartbeat(late, run.now)
+    worker.beat()
+    worker.finish()
+    assert (run.attempts(), len(run.ledger.buffered), run.ledger.outstanding) == (0, 1, 1)
+
+
+def test_a_live_process_that_was_taken_for_the_last_one_is_heard_again():
+    run = VirtualRun()
+    worker = run.worker(groups=2)
+    run.dispatcher.on_heartbeat(run.fleet.workers["a"].heartbeat.model_copy(update={"boot": "dead"}), run.now)
+    for _ in range(12):
+        worker.beat()
+        run.turn(1)
+    assert worker.prompts == [0, 1]

@@ -46,6 +46,19 @@ def test_the_fleet_is_let_go_once_every_prompt_has_reached_a_worker_that_keeps_i
     assert pinned(run) is None
 
 
+def test_the_fleet_is_let_go_if_no_worker_can_load_the_version_but_not_on_the_word_of_one():
+    run = VirtualRun()
+    first, second = (run.worker(name, features=[PINNING]) for name in "ab")
+    run.window.move_head(1)
+    evaluation = begin_evaluation(run, "xy")
+    run.window.move_head(2)
+    first.beat(needs_anchor=True)
+    assert pinned(run) == 1
+    first.beat()  # It is trying the damaged delta again.
+    second.beat(needs_anchor=True)
+    assert (pinned(run), evaluation.is_over(run.now)) == (None, True)
+
+
 def test_a_first_release_worker_is_asked_only_if_no_other_can_be_and_keeps_the_fleet_back():
     run = VirtualRun()
     old = run.worker("old")

@@ -1,11 +1,14 @@
+import errno
+import os
 import resource
 
+import numpy as np
 import pytest
 import torch
 
 from russet.errors import UserError
 from russet.trainer import checkpoints as module
-from russet.trainer.checkpoints import CheckpointFailed, Checkpoints, Manifest, write_shards
+from russet.trainer.checkpoints import CheckpointFailed, Checkpoints, Manifest, write_arrays, write_shards
 
 
 def state(value):
@@ -56,3 +59,20 @@ def test_a_flipped_byte_is_not_resumed_from(checkpoints):
     path.write_bytes(path.read_bytes()[:-1] + b"\x01")
     with pytest.raises(UserError, match="damaged"):
         list(checkpoints.latest().tensors())
+
+
+def test_a_failed_checkpoint_whose_manifest_cannot_be_deleted_keeps_its_shards(tmp_path, monkeypatch):
+    unlink = os.unlink
+
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    def write(folder):
+        shards = write_arrays(folder, {"a": np.ones(2)})
+        monkeypatch.setattr("russet.trainer.checkpoints.fsync_path", fail)
+        monkeypatch.setattr(os, "unlink", lambda path, **at: (fail if "manifest" in str(path) else unlink)(path, **at))
+        return [shards]
+
+    with pytest.raises(CheckpointFailed):
+        Checkpoints(tmp_path).save(Manifest(step=1), write)
+    assert dict(Checkpoints(tmp_path).latest().arrays())["a"].tolist() == [1, 1]
