@@ -94,8 +94,9 @@ class TrainerChannel:
             if self._watch_term(pipe) != self._term:
                 pipe.multi()
                 pipe.set(self._keys.term, self._term)
-                # A request to stop an earlier term is not meant for this one.
-                pipe.delete(self._keys.stop, self._keys.heartbeats())
+                # Requests to an earlier term are not meant for this one. A command that still waits sends its own
+                # again, and one that has gone may have told its user that nothing was enqueued.
+                pipe.delete(self._keys.stop, self._keys.inbox, self._keys.heartbeats())
                 pipe.execute()
                 # Read from the start: entry ids come from the server's clock, and a new server's may be behind.
                 self._cursors = {}

@@ -51,6 +51,8 @@ class Guarantees:
         self.terms: dict[Process, Term] = {}
         self.rollouts: dict[int, Rollout] = {}
         """Every finished group, by its lease."""
+        self.refused_rows: set[int] = set()
+        """The rows of which `russet enqueue` has said that they were not enqueued."""
         self._excused: set[int] = set()
         self.spoiled_by: Counter[str] = Counter()
         """How many groups were spoiled on purpose, by their worker's host."""
@@ -214,6 +216,8 @@ class Guarantees:
         for number, row in enqueued.items():
             if seen[number] + failed[number] > 1:
                 self._fail(f"1: row {number} was trained on {seen[number]} times, and failed {failed[number]} times")
+            if number in self.refused_rows and seen[number] + failed[number]:
+                self._fail(f"1: row {number} is in the run, though `russet enqueue` said that it was not")
             if failed[number] and row["kind"] not in UNSOUND_KINDS and not self._had_no_luck(number):
                 self._fail(f"attempts: row {number} has failed after {self._charges[number]} attempts")
             if not seen[number] + failed[number] and number not in in_doubt:

@@ -185,7 +185,10 @@ class World:
                 enqueue(channel, map(orjson.dumps, rows), self.rng.choice(tasks))
             except UserError as error:
                 self.log(f"{error}")
-                self._in_doubt.update(row["number"] for row in rows)
+                numbers = [row["number"] for row in rows]
+                self._in_doubt.update(numbers)
+                if "Nothing was enqueued" in str(error):
+                    self.guarantees.refused_rows.update(numbers)
             sleep(self.rng.uniform(0, 10))
         self._all_enqueued = True
         while not self.done.wait(3):

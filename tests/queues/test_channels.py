@@ -2,9 +2,9 @@ import pytest
 
 from russet.errors import UserError
 from russet.queues.client_channel import ClientChannel
-from russet.queues.connection import connect, connect_checked
+from russet.queues.connection import FIELD, connect, connect_checked
 from russet.queues.keys import Keys
-from russet.queues.messages import Head, Heartbeat, Job, Receipt
+from russet.queues.messages import Head, Heartbeat, Job, PromptChunk, Receipt
 from russet.queues.summary import Summary
 from russet.queues.trainer_channel import Outgoing, RunKeysLost, Superseded, TrainerChannel
 from russet.queues.worker_channel import WorkerChannel
@@ -73,6 +73,16 @@ def test_a_request_to_stop_does_not_outlive_its_term(client, run_id):
     ClientChannel(client, run_id).request_stop(drain=True)
     assert first.requests() == ("now", False)
     assert claimed(client, run_id, 2).requests() == (None, False)
+
+
+def test_nor_do_prompts_whose_command_may_have_said_that_they_were_not_enqueued(client, run_id):
+    chunk = PromptChunk(batch="b", index=0, prompts=[{"prompt": "?"}], sizes=[1])
+    first = claimed(client, run_id, 1)
+    client.xadd(Keys(run_id).inbox, {FIELD: chunk.encode()})
+    first.claim()  # As after an outage.
+    assert first.receive_inbox(block_ms=1) == [chunk]
+    client.xadd(Keys(run_id).inbox, {FIELD: chunk.encode()})
+    assert claimed(client, run_id, 2).receive_inbox(block_ms=1) == []
 
 
 def test_a_wrong_password_is_named_and_not_shown(redis_url):
