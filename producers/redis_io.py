@@ -1,6 +1,5 @@
 """The trainer's I/O threads, between the coordinator on one side and Redis and the backlog on the other."""
 
-import itertools
 import logging
 import threading
 import time
@@ -16,7 +15,7 @@ from russet.producers.coordinator import Coordinator
 from russet.producers.invitations import Invitations
 from russet.producers.prompts.backlog import Backlog
 from russet.producers.prompts.enqueue import Inbox
-from russet.producers.prompts.unstartable import StartCheck
+from russet.producers.prompts.unstartable import Fetched, StartCheck
 from russet.queues import rq_view
 from russet.queues.batches import Ending
 from russet.queues.connection import LONG_BLOCK_MS, OUTAGE_ERRORS, REDIS_FULL
@@ -246,7 +245,7 @@ class RedisIO:
         """Read the next prompts from the backlog, have the workload prepare them, and queue them."""
         if not (numbers := self._coordinator.prompts_to_read(PAUSE)):
             return
-        prompts: list[tuple[int, Prompt, Payload, str | None]] = []
+        prompts: list[Fetched] = []
         try:
             for number in numbers:
                 row = self._backlog.prompt(number)
@@ -254,10 +253,10 @@ class RedisIO:
                     prompts.append((number, row, self._prepare(row), None))
                 except BadPrompt as error:
                     prompts.append((number, row, {}, str(error)))
-            self._start_check.check(row, [failure for *_, failure in prompts])
+            self._start_check.check(prompts)
         except (StoreError, Unavailable) as error:
-            # Those that failed are tried again too, since the check has not said that they are to blame.
-            prompts = list(itertools.takewhile(lambda each: each[3] is None, prompts))
+            if self._start_check.is_in_doubt(prompts):
+                prompts = []
             if not self._backlog_down:
                 log.warning("%s Trying again.", error)
             self._backlog_down = True

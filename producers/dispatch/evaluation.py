@@ -24,6 +24,8 @@ class EvaluationLedger:
         self.groups: list[Group] = []
         self.pinning = True
         """Whether workers are still shown no newer version. Once they have been, there is no going back."""
+        self.shown_at: float | None = None
+        """When the fleet was first kept back at its version, with no worker holding that."""
         self.stranded: set[str] = set()
         """The workers that have found no sound route to its version."""
         self.reached_at: float | None = None

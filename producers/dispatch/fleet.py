@@ -45,6 +45,7 @@ class Lease:
     """Whether its environment has probably hung. See `StuckLeases`."""
     stuck_at: int = 0
     """Its `steps` when it was marked as stuck."""
+    stuck_since: float = 0.0
 
     @property
     def id(self) -> int:

@@ -14,6 +14,8 @@ from russet.queues.verdicts import Verdict
 
 REMEMBERED_LEASES = 10_000
 MAX_BACKOFF = 300.0
+HEAD_DELAY = 10.0
+"""Seconds after which a worker's heartbeats are taken to answer a new head."""
 CERTAIN_SILENCE = TIMEOUT + 5
 """Seconds. The trainer notices an outage of its own within this time, so a longer silence is the worker's."""
 
@@ -101,13 +103,20 @@ class Leases:
         )
 
     def _is_out_of_reach(self, evaluation: EvaluationLedger) -> bool:
-        """Whether every worker that has slots has asked for an anchor, which only a newer version can now get."""
-        beats = [each.heartbeat for each in self._fleet.present() if each.heartbeat and not each.missing_features]
-        evaluation.stranded |= {beat.worker for beat in beats if beat.needs_anchor}
-        evaluation.stranded -= {beat.worker for beat in beats if beat.version == evaluation.version}
-        return any(beat.worker in evaluation.stranded for beat in beats) and all(
-            beat.worker in evaluation.stranded for beat in beats if beat.slots
-        )
+        """Whether no worker holds a version, and all that are not paused have asked for an anchor.
+
+        Only the newest version can get one.
+        """
+        workers = (each for each in self._fleet.present() if not each.missing_features)
+        heard = [(each.heartbeat, each.heard_at) for each in workers if each.heartbeat]
+        if not heard or any(beat.version == evaluation.version for beat, _ in heard):
+            return False
+        if evaluation.shown_at is None:
+            evaluation.shown_at = max(at for _, at in heard)
+        since = evaluation.shown_at + HEAD_DELAY
+        evaluation.stranded |= {beat.worker for beat, at in heard if beat.needs_anchor and at > since}
+        others = [beat for beat, _ in heard if beat.worker not in evaluation.stranded]
+        return len(others) < len(heard) and all(beat.problem and not beat.slots for beat in others)
 
     def unpin_before(self, version: int) -> None:
         """Stop keeping workers back at any version older than this one, since the store no longer has it."""

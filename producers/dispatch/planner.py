@@ -1,8 +1,10 @@
 """Decides which worker gets which prompt."""
 
+import functools
 import heapq
 import itertools
 import math
+from collections.abc import Callable
 
 import xxhash
 
@@ -89,7 +91,7 @@ class Planner:
             assert worker.heartbeat
             seconds = dispatcher.fleet.latency(worker)
             worker.totals.seconds_per_group = seconds and round(seconds, 3)
-            if seconds is None or not worker.heartbeat.slots or worker.heartbeat.problem:
+            if seconds is None or not worker.heartbeat.slots or worker.heartbeat.problem or worker.failing:
                 continue
             # Not by `seconds`, which one very short group can overstate a hundredfold.
             if worker.too_slow and now - worker.delivered_at > RETIME_AFTER * worker.pace.mean_seconds:
@@ -188,7 +190,11 @@ class Planner:
 
     def _fill(self, ledger: AnyLedger, ready: list[WorkerState], now: float, trainer_waiting: bool) -> None:
         """Lease one ledger's waiting prompts to these workers, the least loaded first."""
-        ready_ids = {worker.id for worker in ready if not worker.is_resting(now)}
+
+        @functools.cache
+        def rested(task: str) -> set[str]:
+            return {worker.id for worker in ready if now >= worker.resting_until.get(task, 0.0)}
+
         solos = ledger.queue.due_solos(now)
         workers = [
             worker
@@ -199,29 +205,39 @@ class Planner:
         workers.sort(key=lambda worker: (worker.load, worker.totals.seconds_per_group or 0.0))
         # Each solo prompt reserves a worker, which gets nothing else until it is empty and can take it.
         for prompt in solos:
+            others = rested(prompt.task)
             able = (worker for worker in workers if worker.may_take(prompt.task, now))
-            if reserved := next((worker for worker in able if prompt.may_go_to(worker.id, ready_ids)), None):
+            if reserved := next((worker for worker in able if prompt.may_go_to(worker.id, others)), None):
                 workers.remove(reserved)
                 if not reserved.leases and self._tasks_with_room(ledger, reserved, now, trainer_waiting):
                     ledger.queue.remove_solo(prompt)
                     self._lease(ledger, reserved, prompt, now)
-        self._deal_round_robin(ledger, workers, ready_ids, now, trainer_waiting)
-        if trainer_waiting and (idle := [each for each in workers if not each.leases and each.id in ready_ids]):
+        self._deal_round_robin(ledger, workers, rested, now, trainer_waiting)
+        if trainer_waiting and (idle := [each for each in workers if not each.leases and not each.is_resting(now)]):
             self._withdraw_overdue(ledger, idle, now)
             # At once, or the worker that was overdue could take the freed place with another prompt.
-            self._deal_round_robin(ledger, idle, ready_ids, now, trainer_waiting)
+            self._deal_round_robin(ledger, idle, rested, now, trainer_waiting)
 
     def _deal_round_robin(
-        self, ledger: AnyLedger, workers: list[WorkerState], ready_ids: set[str], now: float, trainer_waiting: bool
+        self,
+        ledger: AnyLedger,
+        workers: list[WorkerState],
+        rested: Callable[[str], set[str]],
+        now: float,
+        trainer_waiting: bool,
     ) -> None:
-        """Lease one prompt to each worker in turn, so that a short queue is spread over them all."""
+        """Lease one prompt to each worker in turn, so that a short queue is spread over them all.
+
+        `rested` gives the workers that could take a task's prompts, so that a retry can wait for one of them.
+        """
         while workers and ledger.queue:
             served = []
             for worker in workers:
-                tasks = self._tasks_with_room(ledger, worker, now, trainer_waiting)
-                if prompt := ledger.queue.pop(worker.id, ready_ids, now, tasks):
-                    self._lease(ledger, worker, prompt, now)
-                    served.append(worker)
+                for task in self._tasks_with_room(ledger, worker, now, trainer_waiting):
+                    if prompt := ledger.queue.pop(worker.id, rested(task), now, task):
+                        self._lease(ledger, worker, prompt, now)
+                        served.append(worker)
+                        break
             workers = served
 
     def _withdraw_overdue(self, ledger: AnyLedger, idle: list[WorkerState], now: float) -> None:

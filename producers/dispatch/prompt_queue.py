@@ -1,7 +1,7 @@
 """A prompt that is not yet settled, and the queue in which it waits for a worker."""
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from russet.environments.protocol import Prompt
@@ -94,18 +94,13 @@ class PromptQueue:
         """Take out a prompt that `due_solos` listed."""
         del self._retries[prompt.id]
 
-    def pop(
-        self, worker: str, ready: Collection[str], now: float, tasks: Sequence[str] = (ONLY_TASK,)
-    ) -> PendingPrompt | None:
-        """Take out the next prompt that this worker may have, skipping solo ones. None if there is none.
+    def pop(self, worker: str, ready: Collection[str], now: float, task: str = ONLY_TASK) -> PendingPrompt | None:
+        """Take out the next prompt of a task that this worker may have, skipping solo ones. None if there is none.
 
-        It is from the first of `tasks` that has one. Held-out prompts wait together, whatever their tasks.
+        Held-out prompts wait together, whatever their tasks.
         """
-        for task in tasks:
-            for prompt in self._retries.values():
-                is_due = prompt.not_before <= now and not prompt.solo
-                if is_due and (prompt.evaluation or prompt.task == task) and prompt.may_go_to(worker, ready):
-                    return self._retries.pop(prompt.id)
-            if fresh := self._fresh.get(task):
-                return fresh.popleft()
-        return None
+        for prompt in self._retries.values():
+            is_due = prompt.not_before <= now and not prompt.solo
+            if is_due and (prompt.evaluation or prompt.task == task) and prompt.may_go_to(worker, ready):
+                return self._retries.pop(prompt.id)
+        return fresh.popleft() if (fresh := self._fresh.get(task)) else None

@@ -36,6 +36,7 @@ class StuckLeases:
             room -= 1
             lease.stuck = True
             lease.stuck_at = lease.steps
+            lease.stuck_since = now
             if not prompt.evaluation:
                 self._ledger.excuse(prompt)
             if now - self._warned_at >= WARNING_INTERVAL:
@@ -69,4 +70,4 @@ class StuckLeases:
         if credential_of(worker.id) == OPERATOR:
             return []
         limit = max(self._config.max_hold, 2 * self._config.stall_timeout)
-        return [lease for lease in worker.leases.values() if lease.stuck and now - lease.issued_at > limit]
+        return [lease for lease in worker.leases.values() if lease.stuck and now - lease.stuck_since > limit]

@@ -17,6 +17,8 @@ UNSTARTABLE = (
     "the environment can start no prompt: {error}. Correct it, and run the same command to resume. "
     "If the rows are at fault, correct them and {cure}"
 )
+Fetched = tuple[int, Prompt, Payload, str | None]
+"""A prompt's number, its row, its payload, and any reason to fail it."""
 
 
 class StartCheck:
@@ -28,20 +30,25 @@ class StartCheck:
         self._started: set[str] = set()
         """The tasks of which a prompt has started."""
 
-    def check(self, row: Prompt, failures: Sequence[str | None]) -> None:
-        """Raise UserError if the task of `row` starts neither the prompts just read nor any from elsewhere.
-
-        `failures` has the reason for each of those read, or None if it was prepared.
-        """
-        task = task_of(row)
+    def is_in_doubt(self, prompts: Sequence[Fetched]) -> bool:
+        """Whether prompts that were just read all failed to start, in a task of which none has started yet."""
+        if not prompts:
+            return False
+        task = task_of(prompts[0][1])
+        failures = [failure for *_, failure in prompts]
         if None in failures:
             self._started.add(task)
-        unstarted = [each for each in failures if each and each.startswith(CANNOT_START)]
-        if task in self._started or len(unstarted) < max(MIN_FAILURES, len(failures)):
+        return task not in self._started and all(each and each.startswith(CANNOT_START) for each in failures)
+
+    def check(self, prompts: Sequence[Fetched]) -> None:
+        """Raise UserError if a task starts neither the prompts that were just read nor any from elsewhere."""
+        if not self.is_in_doubt(prompts) or len(prompts) < MIN_FAILURES:
             return
+        _, row, _, failure = prompts[0]
+        task = task_of(row)
         if not any(map(self._starts, self._spread(task))):
             cure = f"put them in a new task, with tasks.{task}.weight=0" if task else "begin again with another --dir"
-            raise UserError(UNSTARTABLE.format(error=unstarted[0].removeprefix(f"{CANNOT_START}: "), cure=cure))
+            raise UserError(UNSTARTABLE.format(error=str(failure).removeprefix(f"{CANNOT_START}: "), cure=cure))
         self._started.add(task)
 
     def _spread(self, task: str) -> list[int]:

@@ -196,6 +196,32 @@ def test_a_prompt_that_hangs_on_every_lender_fails_though_no_timeout_is_reported
     assert "queue.max_hold" in run.ledger.failures[0]["reason"]
 
 
+def test_a_lenders_long_group_is_not_given_up_for_being_stuck_briefly():
+    run = GradedRun(workers=(), max_hold=700)
+    lender = run.worker("ada.1", groups=1)
+    run.turn()
+    (lease,) = lender.tasks
+    for steps in range(100):
+        lender.beat(progress={lease: steps}, stuck=[lease] * (steps > 90))
+        run.turn(10)
+    assert (lease in lender.tasks, run.attempts()) == (True, 0)
+
+
+def test_a_fast_worker_that_breaks_does_not_make_a_sound_one_too_slow():
+    run = GradedRun(2000, workers=["fast", "slow"], staleness=2)
+    fast, slow = run.workers.values()
+    for second in range(1, 2400):
+        wait(run, 1)
+        for worker, period in ((fast, 10), (slow, 120)):
+            worker.beat(progress=dict.fromkeys(worker.tasks, second))
+            for prompt in worker.prompts if second % period == 0 else []:
+                fail(worker, NO_PACKAGE, prompt) if worker is fast and second > 600 else worker.finish(prompt)
+        if second == 600:
+            before = len(run.history)
+    assert run.fleet.workers["slow"].too_slow is None
+    assert len(run.history) - before > 30
+
+
 class GradedMix(GradedRun):
     """Two tasks of 200 prompts each: `code`, and then `sums`."""
 

@@ -46,17 +46,34 @@ def test_the_fleet_is_let_go_once_every_prompt_has_reached_a_worker_that_keeps_i
     assert pinned(run) is None
 
 
-def test_the_fleet_is_let_go_if_no_worker_can_load_the_version_but_not_on_the_word_of_one():
+def stranded_run():
+    """Return a run with evaluations at versions 1 and 2, and its two workers, which hold 0. The first has no route."""
     run = VirtualRun()
     first, second = (run.worker(name, features=[PINNING]) for name in "ab")
-    run.window.move_head(1)
-    evaluation = begin_evaluation(run, "xy")
-    run.window.move_head(2)
+    for version in (1, 2):
+        run.window.move_head(version)
+        begin_evaluation(run, "xy")
+    run.window.move_head(3)
+    assert pinned(run) == 1
+    run.now += 11
     first.beat(needs_anchor=True)
     assert pinned(run) == 1
     first.beat()  # It is trying the damaged delta again.
-    second.beat(needs_anchor=True)
-    assert (pinned(run), evaluation.is_over(run.now)) == (None, True)
+    return run, second
+
+
+@pytest.mark.parametrize("second", [{"needs_anchor": True}, {"slots": 0, "problem": "it is on battery power"}])
+def test_an_evaluation_whose_version_no_worker_can_load_is_given_up_and_the_next_is_not(second):
+    run, worker = stranded_run()
+    worker.beat(**second)
+    assert (pinned(run), pinned(run), run.dispatcher.leases.evaluations[1].is_over(run.now)) == (2, 2, True)
+
+
+@pytest.mark.parametrize("second", [{"slots": 0, "version": None}, {"slots": 0, "problem": "paused", "version": 1}])
+def test_it_is_not_given_up_while_a_worker_is_loading_or_holds_the_version(second):
+    run, worker = stranded_run()
+    worker.beat(**second)
+    assert pinned(run) == 1
 
 
 def test_a_first_release_worker_is_asked_only_if_no_other_can_be_and_keeps_the_fleet_back():

@@ -32,7 +32,7 @@ def ends_the_run(backlog, *reads):
     check = StartCheck(backlog, prepare)
     try:
         for failures in reads:
-            check.check(backlog.prompt(0), failures)
+            check.check([(0, backlog.prompt(0), {}, each) for each in failures])
     except UserError as error:
         return str(error)
     return None
@@ -62,3 +62,12 @@ def test_bad_rows_end_no_run_that_has_good_ones_elsewhere(tmp_path, batches):
 )
 def test_other_failures_end_no_run(tmp_path, reads):
     assert not ends_the_run(backlog_of(tmp_path, ("", [BAD] * 20)), *reads)
+
+
+@pytest.mark.parametrize(
+    ("failures", "held_back"),
+    [([UNSTARTED], True), (["the prompt has 9000 tokens"], False), ([UNSTARTED, None], False)],
+)
+def test_a_read_that_an_outage_cuts_short_is_kept_unless_the_environment_may_be_broken(tmp_path, failures, held_back):
+    check = StartCheck(backlog_of(tmp_path), prepare)
+    assert check.is_in_doubt([(0, BAD, {}, each) for each in failures]) == held_back
