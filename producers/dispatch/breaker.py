@@ -234,7 +234,14 @@ class Breaker:
     def _has_never_worked(self, asked: DryRun, streak: _Streak) -> bool:
         """Whether no prompt like a streak's has been graded, and its dry run tried enough others."""
         is_answered = asked.key[1] in self._answered and all(task.evaluation for task in streak.latest)
-        return not (asked.good or is_answered) and len(asked.controls) >= MIN_PROMPTS
+        return not (asked.good or is_answered or self._are_leftovers(streak)) and len(asked.controls) >= MIN_PROMPTS
+
+    def _are_leftovers(self, streak: _Streak) -> bool:
+        """Whether a task has worked in an earlier term, and has so few prompts left that all of them may be bad."""
+        task = self._ledger.task_summaries().get(streak.task)
+        counts = task.prompts if task else self._ledger.counts()
+        is_nearly_done = counts.trained + counts.flat > 0 and counts.waiting + counts.in_flight <= MAX_PROMPTS
+        return is_nearly_done and error_kind(streak.error) not in ALWAYS_BUGS
 
     def _end_run(self, task: str, streak: _Streak, failure: Failure) -> None:
         """Call the environment broken, unless that is in doubt and a worker that has not failed may yet disprove it."""

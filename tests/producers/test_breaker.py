@@ -4,6 +4,7 @@ import pytest
 
 from russet.producers.dispatch.breaker import LONG_STREAK, Failure
 from russet.producers.dispatch.evaluation import EvaluationLedger
+from russet.producers.dispatch.ledger import LedgerSnapshot
 from russet.producers.dispatch.mixed_ledger import MixedLedger, MixedSnapshot
 from russet.producers.dispatch.prompt_queue import PendingPrompt
 from russet.producers.dispatch.stuck import MAX_STUCK
@@ -132,6 +133,13 @@ def test_prompts_that_fail_everywhere_use_up_their_attempts_and_the_others_are_t
     counts = run.play(300)
     assert (run.breaker.broken, counts.trained) == (None, 40 - len(bad))
     assert sorted((row["id"], row["attempts"]) for row in run.ledger.failures) == [(each, 3) for each in bad]
+
+
+@pytest.mark.parametrize(("left", "error", "failed"), [(3, TYPO, 3), (3, NO_PACKAGE, 0), (100, TYPO, 0)])
+def test_a_resume_that_has_only_a_few_bad_prompts_left_sets_them_aside(left, error, failed):
+    run = GradedRun(40 + left, snapshot=LedgerSnapshot(cursor=40, trained=40))
+    run.fail_everywhere(lambda _: error)
+    assert (run.play(60).failed, bool(run.breaker.broken)) == (failed, not failed)
 
 
 @pytest.mark.parametrize("staleness", [0, 2, None])
