@@ -123,6 +123,7 @@ class Breaker:
         self._config = config
         self._group_size = group_size
         self._ledger = ledger
+        self._enqueued_before = ledger.enqueued
         self._fleet = fleet
         self._leases = leases
         self._streaks: dict[tuple[str, str], _Streak] = {}
@@ -237,11 +238,15 @@ class Breaker:
         return not (asked.good or is_answered or self._are_leftovers(streak)) and len(asked.controls) >= MIN_PROMPTS
 
     def _are_leftovers(self, streak: _Streak) -> bool:
-        """Whether a task has worked in an earlier term, and has so few prompts left that all of them may be bad."""
-        task = self._ledger.task_summaries().get(streak.task)
-        counts = task.prompts if task else self._ledger.counts()
-        is_nearly_done = counts.trained + counts.flat > 0 and counts.waiting + counts.in_flight <= MAX_PROMPTS
-        return is_nearly_done and error_kind(streak.error) not in ALWAYS_BUGS
+        """Whether a task has worked in an earlier term, which left so few prompts that all of them may be bad."""
+        ledger = self._ledger
+        is_no_prompts_fault = error_kind(streak.error) in ALWAYS_BUGS or MACHINES_OWN.search(streak.error)
+        if is_no_prompts_fault or ledger.enqueued != self._enqueued_before:
+            return False
+        task = ledger.task_summaries().get(streak.task)
+        counts = task.prompts if task else ledger.counts()
+        waiting = counts.waiting if task else ledger.waiting  # With the epochs that have not begun.
+        return counts.trained + counts.flat > 0 and waiting + counts.in_flight <= MAX_PROMPTS
 
     def _end_run(self, task: str, streak: _Streak, failure: Failure) -> None:
         """Call the environment broken, unless that is in doubt and a worker that has not failed may yet disprove it."""

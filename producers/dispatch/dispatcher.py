@@ -272,7 +272,10 @@ class Dispatcher:
             self._withdraw_late(worker)
             for lease in self.stuck.overstayed(worker, now):
                 lease.prompt.avoid.add(worker.id)
-                self.leases.time_out(worker, lease, OVERSTAYED, now)
+                if self.stuck.was_only_slow(worker, lease):
+                    self.leases.withdraw(worker, lease, LATE.format(self.window.bound.steps), Verdict.STALE)
+                else:
+                    self.leases.time_out(worker, lease, OVERSTAYED, now)
 
     def on_outage(self, now: float) -> None:
         """Restart the workers' timeouts after the trainer could not hear them, and requeue the jobs that they lack."""

@@ -8,7 +8,7 @@ from russet.producers.dispatch.fleet import Fleet, Lease, WorkerState
 from russet.producers.dispatch.ledger import Ledger
 from russet.producers.dispatch.prompt_queue import CRASHES_BEFORE_SOLO, PendingPrompt
 from russet.queues.connection import TIMEOUT
-from russet.queues.messages import TERM_SPAN
+from russet.queues.messages import TERM_SPAN, Heartbeat
 from russet.queues.summary import Fate
 from russet.queues.verdicts import Verdict
 
@@ -103,20 +103,20 @@ class Leases:
         )
 
     def _is_out_of_reach(self, evaluation: EvaluationLedger) -> bool:
-        """Whether no worker holds a version, and all that are not paused have asked for an anchor.
+        """Whether every worker that is not paused lacks a version, and has asked for an anchor.
 
         Only the newest version can get one.
         """
         workers = (each for each in self._fleet.present() if not each.missing_features)
         heard = [(each.heartbeat, each.heard_at) for each in workers if each.heartbeat]
-        if not heard or any(beat.version == evaluation.version for beat, _ in heard):
+        if not heard or any(beat.version == evaluation.version and not _is_paused(beat) for beat, _ in heard):
             return False
         if evaluation.shown_at is None:
             evaluation.shown_at = max(at for _, at in heard)
         since = evaluation.shown_at + HEAD_DELAY
         evaluation.stranded |= {beat.worker for beat, at in heard if beat.needs_anchor and at > since}
         others = [beat for beat, _ in heard if beat.worker not in evaluation.stranded]
-        return len(others) < len(heard) and all(beat.problem and not beat.slots for beat in others)
+        return len(others) < len(heard) and all(map(_is_paused, others))
 
     def unpin_before(self, version: int) -> None:
         """Stop keeping workers back at any version older than this one, since the store no longer has it."""
@@ -187,3 +187,7 @@ class Leases:
             prompt.not_before = now + min(self._config.backoff * 2 ** min(prompt.attempts, 16), MAX_BACKOFF)
         prompt.attempts += 1
         self.ledger_for(prompt).give_back(prompt, reason if prompt.attempts >= self._config.max_attempts else None)
+
+
+def _is_paused(beat: Heartbeat) -> bool:
+    return bool(beat.problem and not beat.slots)

@@ -91,16 +91,17 @@ class Planner:
             assert worker.heartbeat
             seconds = dispatcher.fleet.latency(worker)
             worker.totals.seconds_per_group = seconds and round(seconds, 3)
-            if seconds is None or not worker.heartbeat.slots or worker.heartbeat.problem or worker.failing:
+            if seconds is None or not worker.heartbeat.slots or worker.heartbeat.problem:
                 continue
             # Not by `seconds`, which one very short group can overstate a hundredfold.
             if worker.too_slow and now - worker.delivered_at > RETIME_AFTER * worker.pace.mean_seconds:
                 worker.pace = Pace()
                 worker.allowance = 1.0
             else:
-                groups = worker.heartbeat.slots / dispatcher.rules.intake.group_size
+                # A failing worker is judged, but is no reason to turn another away.
+                groups = 0.0 if worker.failing else worker.heartbeat.slots / dispatcher.rules.intake.group_size
                 timed[worker.id] = (seconds, min(groups, worker.allowance))
-        fastest = min((seconds for seconds, _ in timed.values()), default=math.inf)
+        fastest = min((seconds for seconds, groups in timed.values() if groups), default=math.inf)
         self._fast = {each.id for each in ready if each.id not in timed or timed[each.id][0] <= FAST_WITHIN * fastest}
         needed = bounds_needed(dispatcher.window, timed)
         for worker in ready:

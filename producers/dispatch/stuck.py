@@ -50,7 +50,7 @@ class StuckLeases:
     def unmark_resumed(self, worker: WorkerState, reported: list[int], window: AdmissionWindow) -> None:
         """Count on the stuck leases that are sampling again, as after one slow tool call, unless they are too old."""
         for lease in worker.leases.values():
-            if not lease.stuck or lease.id in reported or lease.steps <= lease.stuck_at:
+            if not _has_resumed(lease, reported):
                 continue
             if lease.prompt.evaluation:
                 lease.stuck = False
@@ -71,3 +71,14 @@ class StuckLeases:
             return []
         limit = max(self._config.max_hold, 2 * self._config.stall_timeout)
         return [lease for lease in worker.leases.values() if lease.stuck and now - lease.stuck_since > limit]
+
+    def was_only_slow(self, worker: WorkerState, lease: Lease) -> bool:
+        """Whether a stuck lease is sampling again. If so, its prompt's next lease will be waited for."""
+        if not worker.heartbeat or not _has_resumed(lease, worker.heartbeat.stuck):
+            return False
+        self._only_slow.add(lease.prompt.id)
+        return True
+
+
+def _has_resumed(lease: Lease, reported: list[int]) -> bool:
+    return lease.stuck and lease.id not in reported and lease.steps > lease.stuck_at

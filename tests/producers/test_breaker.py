@@ -4,7 +4,7 @@ import pytest
 
 from russet.producers.dispatch.breaker import LONG_STREAK, Failure
 from russet.producers.dispatch.evaluation import EvaluationLedger
-from russet.producers.dispatch.ledger import LedgerSnapshot
+from russet.producers.dispatch.ledger import Ledger, LedgerSnapshot
 from russet.producers.dispatch.mixed_ledger import MixedLedger, MixedSnapshot
 from russet.producers.dispatch.prompt_queue import PendingPrompt
 from russet.producers.dispatch.stuck import MAX_STUCK
@@ -135,11 +135,31 @@ def test_prompts_that_fail_everywhere_use_up_their_attempts_and_the_others_are_t
     assert sorted((row["id"], row["attempts"]) for row in run.ledger.failures) == [(each, 3) for each in bad]
 
 
-@pytest.mark.parametrize(("left", "error", "failed"), [(3, TYPO, 3), (3, NO_PACKAGE, 0), (100, TYPO, 0)])
+@pytest.mark.parametrize(
+    ("left", "error", "failed"),
+    [(3, TYPO, 3), (32, TYPO, 32), (33, TYPO, 0), (3, NO_PACKAGE, 0), (3, "KeyError: 'OPENAI_API_KEY'", 0)],
+)
 def test_a_resume_that_has_only_a_few_bad_prompts_left_sets_them_aside(left, error, failed):
     run = GradedRun(40 + left, snapshot=LedgerSnapshot(cursor=40, trained=40))
     run.fail_everywhere(lambda _: error)
-    assert (run.play(60).failed, bool(run.breaker.broken)) == (failed, not failed)
+    assert (run.play(120).failed, bool(run.breaker.broken)) == (failed, not failed)
+
+
+def test_prompts_that_are_enqueued_a_few_at_a_time_are_not_spent_on_a_broken_environment():
+    run = GradedRun(40, snapshot=LedgerSnapshot(cursor=40, trained=40))
+    run.fail_everywhere(lambda _: TYPO)
+    run.ledger.enqueued += 16
+    assert (run.play(60).failed, run.attempts(), bool(run.breaker.broken)) == (0, 0, True)
+
+
+def test_the_end_of_an_epoch_is_not_taken_for_the_end_of_the_run():
+    class Epochs(GradedRun):
+        def make_ledger(self, snapshot, prompts):
+            return Ledger(snapshot, prompts, spare=(100, 10))
+
+    run = Epochs(1000, snapshot=LedgerSnapshot(cursor=70, trained=70))
+    run.fail_everywhere(lambda _: TYPO)
+    assert (run.play(60).failed, run.attempts(), bool(run.breaker.broken)) == (0, 0, True)
 
 
 @pytest.mark.parametrize("staleness", [0, 2, None])
@@ -215,6 +235,22 @@ def test_a_lenders_long_group_is_not_given_up_for_being_stuck_briefly():
     assert (lease in lender.tasks, run.attempts()) == (True, 0)
 
 
+def test_a_lenders_long_group_that_went_stale_while_stuck_loses_no_attempt():
+    run = GradedRun(workers=(), max_hold=700, max_attempts=3)
+    lender = run.worker("ada.1", groups=1)
+    run.turn()
+    (lease,) = lender.tasks
+    lender.beat(progress={lease: 1}, stuck=[lease])
+    run.window.taken += 3
+    run.window.move_head(3)
+    for steps in range(2, 100):
+        lender.beat(progress={lease: steps})
+        run.turn(10)
+        if lease not in lender.tasks:
+            break
+    assert (lease in lender.tasks, run.attempts()) == (False, 0)
+
+
 def test_a_fast_worker_that_breaks_does_not_make_a_sound_one_too_slow():
     run = GradedRun(2000, workers=["fast", "slow"], staleness=2)
     fast, slow = run.workers.values()
@@ -254,6 +290,21 @@ def test_a_worker_that_fails_one_task_of_a_mix_keeps_all_its_slots_for_the_other
     assert max(held) >= 3
     assert run.failed_groups - failed_before <= 3
     assert run.play(600).trained == 400
+
+
+def test_a_slow_worker_that_fails_one_task_of_a_mix_is_still_too_slow_for_the_other():
+    run = GradedMix(workers=["fast", "slow"], staleness=2)
+    fast, slow = run.workers.values()
+    run.turn()
+    run.fleet.workers["slow"].failing["code"] = NO_PACKAGE
+    for second in range(1, 700):
+        wait(run, 1)
+        for worker, period in ((fast, 10), (slow, 600)):
+            worker.beat(progress=dict.fromkeys(worker.tasks, second))
+            for prompt in [each for each in worker.prompts if second % period == 0 and (worker is fast or each >= 200)]:
+                worker.finish(prompt)
+    assert run.fleet.workers["slow"].failing
+    assert run.fleet.workers["slow"].too_slow
 
 
 def fail(worker, error, prompt=None):

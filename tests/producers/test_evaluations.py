@@ -62,14 +62,17 @@ def stranded_run():
     return run, second
 
 
-@pytest.mark.parametrize("second", [{"needs_anchor": True}, {"slots": 0, "problem": "it is on battery power"}])
+PAUSED = {"slots": 0, "problem": "it is on battery power"}
+
+
+@pytest.mark.parametrize("second", [{"needs_anchor": True}, PAUSED, PAUSED | {"version": 1}])
 def test_an_evaluation_whose_version_no_worker_can_load_is_given_up_and_the_next_is_not(second):
     run, worker = stranded_run()
     worker.beat(**second)
     assert (pinned(run), pinned(run), run.dispatcher.leases.evaluations[1].is_over(run.now)) == (2, 2, True)
 
 
-@pytest.mark.parametrize("second", [{"slots": 0, "version": None}, {"slots": 0, "problem": "paused", "version": 1}])
+@pytest.mark.parametrize("second", [{"slots": 0, "version": None}, {"version": 1}])
 def test_it_is_not_given_up_while_a_worker_is_loading_or_holds_the_version(second):
     run, worker = stranded_run()
     worker.beat(**second)
