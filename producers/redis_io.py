@@ -36,7 +36,7 @@ _MOVES_WITH_TIME: Any = {
     "recent": {"seconds", "trainer_waiting", "workers_idle", "trainer_holding"},
     "workers": {"__all__": {"seen_at", "memory"}},
 }
-HEARTBEATS_PER_DELETION = 100
+HEARTBEATS_PER_DELETION = 300
 HEAD_RENEWAL = 3600.0
 """Seconds after which an unchanged head is sent again, well inside the life of the URLs that it carries."""
 PAUSE = 0.25
@@ -78,6 +78,7 @@ class RedisIO:
         self._inbox = Inbox(backlog, [name for name, task in coordinator.summary().tasks.items() if task.weight])
         self._invitations = invitations
         self._head = head
+        self._registry = rq_view.Registry(channel.client)
         self._prepare = prepare
         self._start_check = StartCheck(backlog, prepare)
         self._save_summary = save_summary
@@ -212,6 +213,7 @@ class RedisIO:
         if not self._claimed:
             self._channel.claim()
             self._invitations.restore(self._channel.client)
+            self._registry = rq_view.Registry(self._channel.client)
             self._claimed = True
             self._head_due = 0.0
         revision = self._head.revision
@@ -228,7 +230,7 @@ class RedisIO:
         if outgoing.summary:
             self._news_sent = news
             self._idle_summary_due = now + IDLE_SUMMARY_INTERVAL
-            rq_view.update_registry(self._channel.client, outgoing.summary)
+            self._registry.update(outgoing.summary, now)
             self._apply_stop_request()
             if self._redis_down:
                 log.info("Redis is back.")

@@ -3,6 +3,7 @@
 The trainer writes rq's registry from the heartbeats, so workers need no access to rq's keys.
 """
 
+import math
 from typing import Any
 
 import rq
@@ -11,9 +12,11 @@ from rq.registry import BaseRegistry
 from rq.worker_registration import WORKERS_BY_QUEUE_KEY
 
 from russet.queues.keys import Keys
-from russet.queues.summary import SUSPENDED, PromptCounts, Summary
+from russet.queues.summary import SUSPENDED, PromptCounts, Summary, WorkerSummary
 from russet.queues.trainer_channel import ALIVE_TTL
 from russet.queues.verdicts import DROPS
+
+RENEW_SECONDS = 60
 
 
 class _Tally(BaseRegistry):
@@ -63,31 +66,54 @@ class Queue(rq.Queue):
         return Summary.decode(summary).prompts if summary else None
 
 
-def update_registry(client: Redis, summary: Summary) -> None:
-    """List a live run and its present workers in rq's registry, for `rq info`, and unlist those that are gone."""
-    running = summary.state == "running"
-    pipe = client.pipeline(transaction=False)
-    (pipe.sadd if running else pipe.srem)(Queue.redis_queues_keys, Queue.redis_queue_namespace_prefix + summary.run)
-    for worker in summary.workers:
-        key = rq.Worker.redis_worker_namespace_prefix + worker.id
-        listed = running and worker.present
-        for registry in (rq.Worker.redis_workers_keys, WORKERS_BY_QUEUE_KEY % summary.run):
-            (pipe.sadd if listed else pipe.srem)(registry, key)
-        if listed:
-            dropped = sum(worker.receipts.get(verdict, 0) for verdict in DROPS)
-            fields: dict[Any, Any] = {
-                "queues": summary.run,
-                "hostname": worker.host if worker.host.isprintable() else "",
-                # `rq info` prints this field beside the host, so it is used to show the engine.
-                "ip_address": worker.engine if worker.engine.isalnum() else "starting",
-                "pid": worker.pid,
-                "state": "busy" if worker.leases else "suspended" if worker.problem == SUSPENDED else "idle",
-                "successful_job_count": sum(worker.receipts.values()) - dropped,
-                "failed_job_count": dropped,
-            }
-            pipe.hset(key, mapping=fields)
-            pipe.expire(key, ALIVE_TTL)
-    pipe.execute()
+class Registry:
+    """Lists a live run and its present workers for `rq info`. It writes only changes, as some hosts bill commands."""
+
+    def __init__(self, client: Redis) -> None:
+        self._client = client
+        self._written: dict[str, dict[Any, Any]] = {}
+        """What was last written of each worker. That of an unlisted one is empty."""
+        self._renewed_at = -math.inf
+
+    def update(self, summary: Summary, now: float) -> None:
+        """Bring the registry up to date, and keep its entries from expiring. After an error, use a new `Registry`."""
+        running = summary.state == "running"
+        age = now - self._renewed_at
+        pipe = self._client.pipeline(transaction=False)
+        if age > RENEW_SECONDS + ALIVE_TTL:  # The trainer was held up, and the entries may have expired.
+            self._written = {}
+        if age > RENEW_SECONDS:
+            self._renewed_at = now
+        if age > RENEW_SECONDS or not running:
+            queue = Queue.redis_queue_namespace_prefix + summary.run
+            (pipe.sadd if running else pipe.srem)(Queue.redis_queues_keys, queue)
+        for worker in summary.workers:
+            key = rq.Worker.redis_worker_namespace_prefix + worker.id
+            before = self._written.get(key)
+            fields = self._written[key] = _fields(summary.run, worker) if running and worker.present else {}
+            if before is None or bool(before) != bool(fields):
+                for registry in (rq.Worker.redis_workers_keys, WORKERS_BY_QUEUE_KEY % summary.run):
+                    (pipe.sadd if fields else pipe.srem)(registry, key)
+            if fields and fields != before:
+                pipe.hset(key, mapping=fields)
+            if fields and (not before or age > RENEW_SECONDS):
+                pipe.expire(key, RENEW_SECONDS + 2 * ALIVE_TTL)
+        pipe.execute()
+
+
+def _fields(run: str, worker: WorkerSummary) -> dict[Any, Any]:
+    """Describe a worker in the fields of rq's own."""
+    dropped = sum(worker.receipts.get(verdict, 0) for verdict in DROPS)
+    return {
+        "queues": run,
+        "hostname": worker.host if worker.host.isprintable() else "",
+        # `rq info` prints this field beside the host, so it is used to show the engine.
+        "ip_address": worker.engine if worker.engine.isalnum() else "starting",
+        "pid": worker.pid,
+        "state": "busy" if worker.leases else "suspended" if worker.problem == SUSPENDED else "idle",
+        "successful_job_count": sum(worker.receipts.values()) - dropped,
+        "failed_job_count": dropped,
+    }
 
 
 def live_runs(client: Redis) -> list[str]:

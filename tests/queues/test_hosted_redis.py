@@ -6,12 +6,15 @@ from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
+import rq
 
 from russet.errors import UserError
 from russet.host.programs import install
 from russet.host.redis_server import free_port
 from russet.queues.client_channel import ClientChannel
 from russet.queues.connection import OUTAGE_ERRORS, connect, connect_checked
+from russet.queues.rq_view import Registry
+from russet.queues.summary import Summary, WorkerSummary
 from russet.queues.trainer_channel import ALIVE_TTL, Incoming, TrainerChannel
 from tests.support.runs import until
 
@@ -70,7 +73,7 @@ def test_an_idle_trainer_sends_under_two_commands_a_second_and_stays_alive(run, 
     first, began = channel.summary().updated_at, time.monotonic()
     senders = []
     with client.monitor() as monitor:
-        while time.monotonic() - began < ALIVE_TTL * 0.6:
+        while time.monotonic() - began < ALIVE_TTL:  # Two whole periods of the idle summary.
             senders.append(monitor.next_command()["client_port"])
     trainers = {str(each.laddr.port) for each in psutil.Process(run.trainer.pid).net_connections()}
     assert 0 < sum(port in trainers for port in senders) / (time.monotonic() - began) < 2
@@ -78,3 +81,28 @@ def test_an_idle_trainer_sends_under_two_commands_a_second_and_stays_alive(run, 
     assert channel.summary().state == "running"
     run.command("stop")
     assert run.finish().state == "stopped"
+
+
+def test_rqs_registry_is_sent_only_changes_and_renewals(tmp_path):
+    with redis_with(tmp_path, "") as url, connect(url) as client:
+        registry = Registry(client)
+        first, second = workers = [WorkerSummary(id=name, name=name, present=True) for name in "ab"]
+
+        def update(now, state="running"):
+            client.config_resetstat()
+            registry.update(Summary(run="r", state=state, workers=workers), now)
+            sent = {name.removeprefix("cmdstat_"): each["calls"] for name, each in client.info("commandstats").items()}
+            del sent["config|resetstat"]
+            return sent, {each.name: each.get_state() for each in rq.Worker.all(queue=rq.Queue("r", client))}
+
+        both = {"a": "idle", "b": "idle"}
+        assert update(0)[1] == both
+        assert update(10) == ({}, both)
+        assert update(70) == ({"sadd": 1, "expire": 2}, both)
+        client.delete("rq:worker:a", "rq:worker:b")  # They expired while the trainer was frozen.
+        assert update(500)[1] == both
+        first.leases, second.present = 1, False
+        assert update(501) == ({"hset": 1, "srem": 2}, {"a": "busy"})
+        assert 70 < client.ttl("rq:worker:a") <= 100
+        assert update(502, "stopped")[1] == {}
+        assert rq.Queue.all(client) == []
