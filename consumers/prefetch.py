@@ -3,7 +3,9 @@
 from collections import deque
 
 WINDOW = 1.0
-"""Seconds of recent output to prefetch: longer than a round trip to the trainer, even across an ocean."""
+"""Seconds of output to prefetch: longer than a round trip to the trainer, even across an ocean."""
+MEMORY = 5.0
+"""Seconds for which the best such output counts. Going by the latest, a worker that ran dry would ask for even less."""
 
 
 class PrefetchDepth:
@@ -11,18 +13,27 @@ class PrefetchDepth:
 
     def __init__(self) -> None:
         self._recent: deque[tuple[float, int]] = deque()
+        self._peaks: deque[tuple[float, int]] = deque()
+        """When a window ended and its output, for each that no later one has matched. So the first is the best."""
 
     def note_finished(self, samples: int, now: float) -> None:
         """Record that this many samples finished at time `now`."""
-        if samples:
-            self._recent.append((now, samples))
+        if not samples:
+            return
+        self._recent.append((now, samples))
+        while self._recent[0][0] < now - WINDOW:
+            self._recent.popleft()
+        output = sum(samples for _, samples in self._recent)
+        while self._peaks and self._peaks[-1][1] <= output:
+            self._peaks.pop()
+        self._peaks.append((now, output))
 
     def slots(self, capacity: int, group_size: int, now: float) -> int:
         """Return how many samples to hold leases for: a full batch, and a reserve to refill it from.
 
-        The reserve is half a batch or the last second's output, whichever is more. Each part is at least one group.
+        The reserve is half a batch or the best recent second's output, if that is more. Each part is a group or more.
         """
-        while self._recent and self._recent[0][0] < now - WINDOW:
-            self._recent.popleft()
-        recent_output = sum(samples for _, samples in self._recent)
-        return max(capacity, group_size) + max(capacity // 2, group_size, recent_output)
+        while self._peaks and self._peaks[0][0] < now - MEMORY:
+            self._peaks.popleft()
+        best_output = self._peaks[0][1] if self._peaks else 0
+        return max(capacity, group_size) + max(capacity // 2, group_size, best_output)
