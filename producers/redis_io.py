@@ -9,13 +9,13 @@ from typing import Any, Protocol
 
 from redis import OutOfMemoryError
 
-from russet.environments.protocol import BadPrompt, Prompt, Unavailable
+from russet.environments.protocol import Prompt
 from russet.errors import UserError, brief
 from russet.producers.coordinator import Coordinator
 from russet.producers.invitations import Invitations
 from russet.producers.prompts.backlog import Backlog
 from russet.producers.prompts.enqueue import Inbox
-from russet.producers.prompts.unstartable import Fetched, StartCheck
+from russet.producers.prompts.fetcher import PromptFetcher
 from russet.queues import rq_view
 from russet.queues.batches import Ending
 from russet.queues.connection import LONG_BLOCK_MS, OUTAGE_ERRORS, REDIS_FULL
@@ -23,7 +23,6 @@ from russet.queues.messages import Head, InviteChange, Payload, PromptChunk, Rep
 from russet.queues.summary import Summary
 from russet.queues.trainer_channel import ALIVE_TTL, Outgoing, RunKeysLost, Superseded, TrainerChannel
 from russet.weights.ownership import TAKEN_OVER
-from russet.weights.stores import StoreError
 
 log = logging.getLogger(__name__)
 
@@ -79,8 +78,7 @@ class RedisIO:
         self._invitations = invitations
         self._head = head
         self._registry = rq_view.Registry(channel.client)
-        self._prepare = prepare
-        self._start_check = StartCheck(backlog, prepare)
+        self._fetcher = PromptFetcher(backlog, prepare)
         self._save_summary = save_summary
         self._request_anchor = request_anchor
         self.superseded = False
@@ -213,7 +211,7 @@ class RedisIO:
         if not self._claimed:
             self._channel.claim()
             self._invitations.restore(self._channel.client)
-            self._registry = rq_view.Registry(self._channel.client)
+            self._registry.forget()
             self._claimed = True
             self._head_due = 0.0
         revision = self._head.revision
@@ -247,27 +245,14 @@ class RedisIO:
         """Read the next prompts from the backlog, have the workload prepare them, and queue them."""
         if not (numbers := self._coordinator.prompts_to_read(PAUSE)):
             return
-        prompts: list[Fetched] = []
-        try:
-            for number in numbers:
-                row = self._backlog.prompt(number)
-                try:
-                    prompts.append((number, row, self._prepare(row), None))
-                except BadPrompt as error:
-                    prompts.append((number, row, {}, str(error)))
-            self._start_check.check(prompts)
-        except (StoreError, Unavailable) as error:
-            if self._start_check.is_in_doubt(prompts):
-                prompts = []
-            if not self._backlog_down:
-                log.warning("%s Trying again.", error)
-            self._backlog_down = True
-            self._coordinator.set_backlog_fault(str(error).rstrip("."))
-            self._closing.wait(2)
-        else:
-            self._backlog_down = False
-            self._coordinator.set_backlog_fault(None)
+        prompts, outage = self._fetcher.fetch(numbers)
+        if outage and not self._backlog_down:
+            log.warning("%s Trying again.", outage)
+        self._backlog_down = outage is not None
+        self._coordinator.set_backlog_fault(outage and outage.rstrip("."))
         self._coordinator.add_prompts(prompts)
+        if self._backlog_down:
+            self._closing.wait(2)
 
     def _serve_inbox(self) -> None:
         """Wait for commands' requests, and answer each. `russet stop` ends the wait too."""

@@ -75,8 +75,13 @@ class Registry:
         """What was last written of each worker. That of an unlisted one is empty."""
         self._renewed_at = -math.inf
 
+    def forget(self) -> None:
+        """Have the next `update` write everything, since Redis may have lost it."""
+        self._written = {}
+        self._renewed_at = -math.inf
+
     def update(self, summary: Summary, now: float) -> None:
-        """Bring the registry up to date, and keep its entries from expiring. After an error, use a new `Registry`."""
+        """Bring the registry up to date, and keep its entries from expiring. After an error, call `forget`."""
         running = summary.state == "running"
         age = now - self._renewed_at
         pipe = self._client.pipeline(transaction=False)

@@ -243,10 +243,7 @@ class Breaker:
         is_no_prompts_fault = error_kind(streak.error) in ALWAYS_BUGS or MACHINES_OWN.search(streak.error)
         if is_no_prompts_fault or ledger.enqueued != self._enqueued_before:
             return False
-        task = ledger.task_summaries().get(streak.task)
-        counts = task.prompts if task else ledger.counts()
-        waiting = counts.waiting if task else ledger.waiting  # With the epochs that have not begun.
-        return counts.trained + counts.flat > 0 and waiting + counts.in_flight <= MAX_PROMPTS
+        return ledger.graded(streak.task) > 0 and ledger.unsettled(streak.task) <= MAX_PROMPTS
 
     def _end_run(self, task: str, streak: _Streak, failure: Failure) -> None:
         """Call the environment broken, unless that is in doubt and a worker that has not failed may yet disprove it."""

@@ -143,7 +143,7 @@ class Dispatcher:
         self.recent.note_progress(now)
         self.holds.note_delivery(worker_id, lease, now)
         group = Group(prompt.id, prompt.row, experience, record.first_version, worker_id, lease.id)
-        self.stuck.note_delivery(lease, self.window.too_old(record.first_version))
+        self.stuck.note_alive(lease, self.window.too_old(record.first_version))
         self.breaker.on_success(worker, lease, group, now)
         if not prompt.evaluation and self.trust.should_audit(group):
             return self.ledger.hold_for_audit(prompt, group)
@@ -272,7 +272,8 @@ class Dispatcher:
             self._withdraw_late(worker)
             for lease in self.stuck.overstayed(worker, now):
                 lease.prompt.avoid.add(worker.id)
-                if self.stuck.was_only_slow(worker, lease):
+                if self.stuck.is_sampling_again(worker, lease):
+                    self.stuck.note_alive(lease, too_old=True)
                     self.leases.withdraw(worker, lease, LATE.format(self.window.bound.steps), Verdict.STALE)
                 else:
                     self.leases.time_out(worker, lease, OVERSTAYED, now)

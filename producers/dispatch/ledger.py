@@ -85,6 +85,14 @@ class Ledger:
             failed=self._failed,
         )
 
+    def graded(self, task: str) -> int:
+        """Return how many of a task's prompts were trained on or flat."""
+        return self._trained + self._flat
+
+    def unsettled(self, task: str) -> int:
+        """Return how many of a task's prompts are waiting or in flight, with those of epochs that have not begun."""
+        return self.waiting + self.counts().in_flight
+
     def task_summaries(self) -> dict[str, TaskSummary]:
         """In a run that mixes tasks, say where each stands."""
         return {}

@@ -140,6 +140,13 @@ class MixedLedger(Ledger):
         counts = super().counts()
         return counts.model_copy(update={"enqueued": counts.enqueued - self._without_weight()})
 
+    def graded(self, task: str) -> int:
+        saved = self._tasks[task].saved
+        return saved.trained + saved.flat
+
+    def unsettled(self, task: str) -> int:
+        return self._tasks[task].unsettled
+
     def task_summaries(self) -> dict[str, TaskSummary]:
         summaries = {}
         for name, task in self._tasks.items():

@@ -58,8 +58,8 @@ class StuckLeases:
                 lease.stuck = False
                 self._ledger.expect(lease.prompt)
 
-    def note_delivery(self, lease: Lease, too_old: bool) -> None:
-        """Remember a prompt whose stuck group has arrived after all, if that was too late to train on it."""
+    def note_alive(self, lease: Lease, too_old: bool) -> None:
+        """Note that a group has arrived or is sampling. If being stuck made it too old, remember its prompt."""
         if not lease.prompt.evaluation:
             self._only_slow.discard(lease.prompt.id)
             if lease.stuck and too_old:
@@ -72,12 +72,9 @@ class StuckLeases:
         limit = max(self._config.max_hold, 2 * self._config.stall_timeout)
         return [lease for lease in worker.leases.values() if lease.stuck and now - lease.stuck_since > limit]
 
-    def was_only_slow(self, worker: WorkerState, lease: Lease) -> bool:
-        """Whether a stuck lease is sampling again. If so, its prompt's next lease will be waited for."""
-        if not worker.heartbeat or not _has_resumed(lease, worker.heartbeat.stuck):
-            return False
-        self._only_slow.add(lease.prompt.id)
-        return True
+    def is_sampling_again(self, worker: WorkerState, lease: Lease) -> bool:
+        """Whether a stuck lease has gone on, by its worker's last heartbeat."""
+        return worker.heartbeat is not None and _has_resumed(lease, worker.heartbeat.stuck)
 
 
 def _has_resumed(lease: Lease, reported: list[int]) -> bool:

@@ -5,6 +5,7 @@ import pytest
 from benchmarks.fleet import figures
 from benchmarks.virtual_fleet import FleetRun, Machine
 from tests.support.dispatch import VirtualRun
+from tests.support.graded import NO_PACKAGE, GradedMix, GradedRun, fail
 from tests.support.messages import SPEC, record, sample
 
 
@@ -203,3 +204,33 @@ def test_a_worker_misjudged_by_one_short_group_is_timed_again_soon():
         fast.beat()
     assert "would admit it" in unlucky.told[0]
     assert unlucky.tasks
+
+
+def test_a_fast_worker_that_breaks_does_not_make_a_sound_one_too_slow():
+    run = GradedRun(2000, workers=["fast", "slow"], staleness=2)
+    fast, slow = run.workers.values()
+    for second in range(1, 2400):
+        run.wait(1)
+        for worker, period in ((fast, 10), (slow, 120)):
+            worker.beat(progress=dict.fromkeys(worker.tasks, second))
+            for prompt in worker.prompts if second % period == 0 else []:
+                fail(worker, NO_PACKAGE, prompt) if worker is fast and second > 600 else worker.finish(prompt)
+        if second == 600:
+            before = len(run.history)
+    assert run.fleet.workers["slow"].too_slow is None
+    assert len(run.history) - before > 30
+
+
+def test_a_slow_worker_that_fails_one_task_of_a_mix_is_still_too_slow_for_the_other():
+    run = GradedMix(workers=["fast", "slow"], staleness=2)
+    fast, slow = run.workers.values()
+    run.turn()
+    run.fleet.workers["slow"].failing["code"] = NO_PACKAGE
+    for second in range(1, 700):
+        run.wait(1)
+        for worker, period in ((fast, 10), (slow, 600)):
+            worker.beat(progress=dict.fromkeys(worker.tasks, second))
+            for prompt in [each for each in worker.prompts if second % period == 0 and (worker is fast or each >= 200)]:
+                worker.finish(prompt)
+    assert run.fleet.workers["slow"].failing
+    assert run.fleet.workers["slow"].too_slow
