@@ -29,7 +29,7 @@ def test_reward_rises_through_the_whole_path_and_both_libraries_load_the_export(
     run.fresh = True  # This run goes through the installed executables, as a user's does.
     run.env |= s3_server | {"RUSSET_ENGINE": "torch"}
     data = {"data__path": run.prompts(3000), "data__eval_path": run.prompts(40, "held-out.jsonl", seed=1)}
-    learning = {"train__learning_rate": 3e-3, "train__groups_per_step": 8, "train__target_reward": 0.85}
+    learning = {"train__learning_rate": 3e-3, "train__groups_per_step": 8, "train__target_reward": 0.95}
     run.train("--store", f"s3://{BUCKET}/runs", eval__prompts=40, eval__every=5, **data, **learning)
     summary = run.finish()
     metrics = run.rows("metrics.jsonl")
@@ -37,7 +37,7 @@ def test_reward_rises_through_the_whole_path_and_both_libraries_load_the_export(
     assert summary.state == "finished"
     assert summary.eval[0].score < 0.5
     assert summary.eval[-1].score > 0.8
-    assert metrics[0]["reward"] < 0.4 < 0.85 <= metrics[-1]["reward"]
+    assert metrics[0]["reward"] < 0.4 < 0.95 <= metrics[-1]["reward"]
     assert [score.step for score in summary.eval] == [*range(0, summary.steps, 5), summary.steps]
     assert all(score.version == score.step and score.prompts == 40 for score in summary.eval)
     assert {row["mismatch"] < 1e-4 for row in metrics if row["staleness"] == 0} == {True}
