@@ -5,7 +5,7 @@ from collections import deque
 WINDOW = 1.0
 """Seconds of output to prefetch: longer than a round trip to the trainer, even across an ocean."""
 MEMORY = 5.0
-"""Seconds for which the best such output counts. Going by the latest, a worker that ran dry would ask for even less."""
+"""Seconds over which the busiest window is taken. By the latest one, a worker that ran dry would ask for even less."""
 
 
 class PrefetchDepth:
@@ -14,7 +14,7 @@ class PrefetchDepth:
     def __init__(self) -> None:
         self._recent: deque[tuple[float, int]] = deque()
         self._peaks: deque[tuple[float, int]] = deque()
-        """When a window ended and its output, for each that no later one has matched. So the first is the best."""
+        """A sliding maximum: the end and the output of recent windows, in decreasing order of output."""
 
     def note_finished(self, samples: int, now: float) -> None:
         """Record that this many samples finished at time `now`."""

@@ -92,6 +92,7 @@ class Registry:
         if age > RENEW_SECONDS or not running:
             queue = Queue.redis_queue_namespace_prefix + summary.run
             (pipe.sadd if running else pipe.srem)(Queue.redis_queues_keys, queue)
+        renewals: dict[str, int] = {}
         for worker in summary.workers:
             key = rq.Worker.redis_worker_namespace_prefix + worker.id
             before = self._written.get(key)
@@ -102,8 +103,12 @@ class Registry:
             if fields and fields != before:
                 pipe.hset(key, mapping=fields)
             if fields and (not before or age > RENEW_SECONDS):
+                renewals[key] = len(pipe)
                 pipe.expire(key, RENEW_SECONDS + 2 * ALIVE_TTL)
-        pipe.execute()
+        replies = pipe.execute()
+        for key, place in renewals.items():
+            if not replies[place]:  # Redis has lost it, so the next update writes it again.
+                del self._written[key]
 
 
 def _fields(run: str, worker: WorkerSummary) -> dict[Any, Any]:

@@ -16,6 +16,7 @@ from russet.producers.dispatch.prompt_queue import PendingPrompt
 from russet.queues.keys import OPERATOR, credential_of
 from russet.queues.messages import Task
 from russet.queues.records import Group
+from russet.queues.tasks import ONLY_TASK
 
 LONG_STREAK = 8
 """Failures in a row, of prompts that had never failed, that are too many to be chance."""
@@ -32,7 +33,9 @@ MAX_REST = 30.0
 MAX_LOGGED_KINDS = 20
 ALWAYS_BUGS = ("NameError", "UnboundLocalError", "ImportError", "ModuleNotFoundError", "SyntaxError")
 """Errors that waiting cannot cure, even in code that has worked before."""
-MACHINES_OWN = re.compile(r"(Import|ModuleNotFound|FileNotFound|Permission|OS)Error: |KeyError: '[A-Z\d_]+'|API_KEY")
+MACHINES_OWN = re.compile(
+    r"(Import|ModuleNotFound|FileNotFound|Permission|OS)Error: |KeyError: '[A-Z][A-Z\d_]{3,}'|API_KEY"
+)
 """Errors for a package, file or variable that one machine lacks. The trainer may lack it too, where workers do not."""
 
 BROKEN = "the environment fails every time, on the trainer too: {error}. Correct it, and run the same command to resume"
@@ -65,6 +68,8 @@ class DryRun:
     """If the environment has worked, a group that it graded. The one control is then its task."""
     suspects: list[Task]
     """Tasks that the worker failed."""
+    leftovers: bool = False
+    """Whether the controls are the last few prompts of a task that has worked, so that all of them may be bad."""
 
 
 @dataclass(eq=False)
@@ -123,7 +128,8 @@ class Breaker:
         self._config = config
         self._group_size = group_size
         self._ledger = ledger
-        self._enqueued_before = ledger.enqueued
+        tasks = list(ledger.task_summaries()) or [ONLY_TASK]
+        self._enqueued_before = {task: ledger.task_counts(task).enqueued for task in tasks}
         self._fleet = fleet
         self._leases = leases
         self._streaks: dict[tuple[str, str], _Streak] = {}
@@ -198,7 +204,7 @@ class Breaker:
         self._trying = streak
         suspects = streak.latest if self._may_be_at_fault(key, streak) else []
         if key[1] not in self._good:
-            return DryRun(key, self._likely_tasks(key[1], streak), None, suspects)
+            return DryRun(key, self._likely_tasks(key[1], streak), None, suspects, self._are_leftovers(streak))
         task, group = self._good[key[1]]
         # At the present step, which a reward may depend on.
         return DryRun(key, [task.model_copy(update={"step": streak.latest[-1].step})], group, suspects)
@@ -235,15 +241,15 @@ class Breaker:
     def _has_never_worked(self, asked: DryRun, streak: _Streak) -> bool:
         """Whether no prompt like a streak's has been graded, and its dry run tried enough others."""
         is_answered = asked.key[1] in self._answered and all(task.evaluation for task in streak.latest)
-        return not (asked.good or is_answered or self._are_leftovers(streak)) and len(asked.controls) >= MIN_PROMPTS
+        return not (asked.good or is_answered or asked.leftovers) and len(asked.controls) >= MIN_PROMPTS
 
     def _are_leftovers(self, streak: _Streak) -> bool:
         """Whether a task has worked in an earlier term, which left so few prompts that all of them may be bad."""
-        ledger = self._ledger
         is_no_prompts_fault = error_kind(streak.error) in ALWAYS_BUGS or MACHINES_OWN.search(streak.error)
-        if is_no_prompts_fault or ledger.enqueued != self._enqueued_before:
+        counts = self._ledger.task_counts(streak.task)
+        if is_no_prompts_fault or counts.enqueued != self._enqueued_before[streak.task]:
             return False
-        return ledger.graded(streak.task) > 0 and ledger.unsettled(streak.task) <= MAX_PROMPTS
+        return counts.trained + counts.flat > 0 and counts.waiting + counts.in_flight <= MAX_PROMPTS
 
     def _end_run(self, task: str, streak: _Streak, failure: Failure) -> None:
         """Call the environment broken, unless that is in doubt and a worker that has not failed may yet disprove it."""

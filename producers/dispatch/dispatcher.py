@@ -26,6 +26,7 @@ from russet.queues.verdicts import Rejected, Verdict
 SURPLUS = "its batch filled with earlier work, and no later batch is within the staleness bound of {}"
 LATE = "it went past the staleness bound of {}, and had stood still or kept the trainer waiting for queue.max_hold"
 DRIFTED = "the model is changing so fast that the staleness bound has narrowed to {}"
+SLOW_TO_ANSWER = "it went past the staleness bound while it waited on its environment"
 OVERSTAYED = "its environment had not answered on an invited worker for queue.max_hold"
 ENVIRONMENT_FAULTS = (Verdict.ENV_ERROR, Verdict.BAD_REWARD)
 FATES: dict[Verdict, Fate] = {Verdict.TRAINED: "trained", Verdict.FLAT: "flat", Verdict.STALE: "stale"}
@@ -274,7 +275,7 @@ class Dispatcher:
                 lease.prompt.avoid.add(worker.id)
                 if self.stuck.is_sampling_again(worker, lease):
                     self.stuck.note_alive(lease, too_old=True)
-                    self.leases.withdraw(worker, lease, LATE.format(self.window.bound.steps), Verdict.STALE)
+                    self.leases.withdraw(worker, lease, SLOW_TO_ANSWER, Verdict.STALE)
                 else:
                     self.leases.time_out(worker, lease, OVERSTAYED, now)
 

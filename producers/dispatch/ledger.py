@@ -85,13 +85,9 @@ class Ledger:
             failed=self._failed,
         )
 
-    def graded(self, task: str) -> int:
-        """Return how many of a task's prompts were trained on or flat."""
-        return self._trained + self._flat
-
-    def unsettled(self, task: str) -> int:
-        """Return how many of a task's prompts are waiting or in flight, with those of epochs that have not begun."""
-        return self.waiting + self.counts().in_flight
+    def task_counts(self, task: str) -> PromptCounts:
+        """Count one task's prompts, with those of epochs that have not begun. Unless tasks are mixed, that is all."""
+        return self.counts().model_copy(update={"enqueued": self.enqueued, "waiting": self.waiting})
 
     def task_summaries(self) -> dict[str, TaskSummary]:
         """In a run that mixes tasks, say where each stands."""

@@ -140,12 +140,8 @@ class MixedLedger(Ledger):
         counts = super().counts()
         return counts.model_copy(update={"enqueued": counts.enqueued - self._without_weight()})
 
-    def graded(self, task: str) -> int:
-        saved = self._tasks[task].saved
-        return saved.trained + saved.flat
-
-    def unsettled(self, task: str) -> int:
-        return self._tasks[task].unsettled
+    def task_counts(self, task: str) -> PromptCounts:
+        return self.task_summaries()[task].prompts
 
     def task_summaries(self) -> dict[str, TaskSummary]:
         summaries = {}

@@ -46,7 +46,7 @@ class PromptFetcher:
             if self._is_in_doubt(prompts) and len(prompts) >= MIN_FAILURES:
                 self._require_another_start(prompts[0])
         except (StoreError, Unavailable) as error:
-            return [] if self._is_in_doubt(prompts) else prompts, str(error)
+            return ([] if self._is_in_doubt(prompts) else prompts), str(error)
         return prompts, None
 
     def _fetch_one(self, number: int) -> Fetched:

@@ -5,6 +5,8 @@ import pytest
 from russet.producers.dispatch.breaker import LONG_STREAK, Failure
 from russet.producers.dispatch.evaluation import EvaluationLedger
 from russet.producers.dispatch.ledger import Ledger, LedgerSnapshot
+from russet.producers.dispatch.mixed_ledger import MixedLedger, MixedSnapshot, TaskSnapshot
+from russet.queues.tasks import task_of, with_task
 from tests.support.graded import NO_PACKAGE, REFUSED, TYPO, GradedMix, GradedRun, fail
 from tests.support.messages import PAYLOAD
 
@@ -89,12 +91,52 @@ def test_prompts_that_fail_everywhere_use_up_their_attempts_and_the_others_are_t
 
 @pytest.mark.parametrize(
     ("left", "error", "failed"),
-    [(3, TYPO, 3), (32, TYPO, 32), (33, TYPO, 0), (3, NO_PACKAGE, 0), (3, "KeyError: 'OPENAI_API_KEY'", 0)],
+    [
+        (3, TYPO, 3),
+        (32, TYPO, 32),
+        (33, TYPO, 0),
+        (3, NO_PACKAGE, 0),
+        (3, "KeyError: 'HF_TOKEN'", 0),
+        (3, "KeyError: 'E'", 3),
+        (3, "KeyError: '1200'", 3),
+    ],
 )
 def test_a_resume_that_has_only_a_few_bad_prompts_left_sets_them_aside(left, error, failed):
     run = GradedRun(40 + left, snapshot=LedgerSnapshot(cursor=40, trained=40))
     run.fail_everywhere(lambda _: error)
     assert (run.play(120).failed, bool(run.breaker.broken)) == (failed, not failed)
+
+
+@pytest.mark.parametrize(("enqueued_to", "failed"), [("sums", 3), ("code", 0)])
+def test_a_mixed_tasks_last_prompts_are_leftovers_unless_that_task_gets_more(enqueued_to, failed):
+    batches = [("code", range(200)), ("sums", range(200, 400))]
+    saved = {"cursor": 197, "trained": 197}
+
+    class Resumed(GradedMix):
+        def make_ledger(self, snapshot, prompts):
+            snapshot = MixedSnapshot(**saved, tasks={"code": TaskSnapshot(**saved)})
+            return MixedLedger(snapshot, {"code": 1.0, "sums": 1.0}, batches)
+
+        def row(self, number):
+            return with_task({"id": number}, enqueued_to) if number == 400 else super().row(number)
+
+    run = Resumed()
+    run.fail_everywhere(lambda prompt: TYPO if task_of(run.row(prompt)) == "code" else None)
+    batches.append((enqueued_to, range(400, 401)))
+    run.ledger.enqueued += 1
+    assert (run.play(200).failed, bool(run.breaker.broken)) == (failed, not failed)
+
+
+def test_good_prompts_that_are_enqueued_during_a_dry_run_of_leftovers_do_not_end_the_run():
+    class Enqueuing(GradedRun):
+        def dry_run(self, tasks):
+            self.ledger.enqueued = 100
+            return super().dry_run(tasks)
+
+    run = Enqueuing(43, snapshot=LedgerSnapshot(cursor=40, trained=40))
+    run.fail_everywhere(lambda prompt: TYPO if prompt < 43 else None)
+    counts = run.play(120)
+    assert (counts.trained, counts.failed, run.breaker.broken) == (97, 3, None)
 
 
 def test_prompts_that_are_enqueued_a_few_at_a_time_are_not_spent_on_a_broken_environment():

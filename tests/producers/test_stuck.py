@@ -98,6 +98,11 @@ def test_a_lenders_long_group_that_went_stale_while_stuck_loses_no_attempt():
         if lease not in lender.tasks:
             break
     assert (lease in lender.tasks, run.attempts()) == (False, 0)
+    lender.beat(version=3)
+    run.turn(10)
+    (again,) = (lease for lease, task in lender.tasks.items() if task.prompt["id"] == 0)
+    lender.beat(stuck=[again])
+    assert not run.ledger.excused
 
 
 def test_a_stuck_group_that_samples_again_is_waited_for_again():

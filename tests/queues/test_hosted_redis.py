@@ -101,8 +101,11 @@ def test_rqs_registry_is_sent_only_changes_and_renewals(tmp_path):
         assert update(70) == ({"sadd": 1, "expire": 2}, both)
         client.delete("rq:worker:a", "rq:worker:b")  # They expired while the trainer was frozen.
         assert update(500)[1] == both
+        client.delete("rq:worker:a")  # It was evicted.
+        update(570)
+        assert update(571)[1] == both
         first.leases, second.present = 1, False
-        assert update(501) == ({"hset": 1, "srem": 2}, {"a": "busy"})
+        assert update(572) == ({"hset": 1, "srem": 2}, {"a": "busy"})
         assert 70 < client.ttl("rq:worker:a") <= 100
-        assert update(502, "stopped")[1] == {}
+        assert update(573, "stopped")[1] == {}
         assert rq.Queue.all(client) == []
