@@ -19,7 +19,7 @@ class TrainSection(Section):
     epochs_share: float | None = Field(None, gt=0, le=1)
     """If set, `train.steps` is at most the steps that this share of `data.epochs` would fill if no group were flat."""
     target_reward: float | None = None
-    """If set, the run also finishes after the first step whose mean reward reaches this value."""
+    """If set, the run also finishes after the first step whose mean reward reaches this, even by a lucky batch."""
     groups_per_step: int = Field(16, ge=1, le=1 << 20)
     """The number of groups in a step's batch. Flat groups, whose rewards are all equal, do not count."""
     reuse: int = Field(2, ge=1, le=100)

@@ -161,7 +161,7 @@ def _stand_ins() -> list[tuple[Any, Any]]:
         (worker._logging_stop, lambda _: contextlib.nullcontext()),
         (export_best, lambda *_: None),
         (save_report, lambda *_: None),
-        (rq_view.Registry, lambda _: SimpleNamespace(update=lambda *_: None)),
+        (rq_view.Registry, lambda _: SimpleNamespace(update=lambda *_: None, forget=lambda: None)),
         (logging, _like(logging, FileHandler=lambda *_, **__: logging.NullHandler())),
     ]
 
