@@ -86,7 +86,7 @@ class Registry:
         age = now - self._renewed_at
         pipe = self._client.pipeline(transaction=False)
         if age > RENEW_SECONDS + ALIVE_TTL:  # The trainer was held up, and the entries may have expired.
-            self._written = {}
+            self.forget()
         if age > RENEW_SECONDS:
             self._renewed_at = now
         if age > RENEW_SECONDS or not running:

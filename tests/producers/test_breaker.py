@@ -96,6 +96,7 @@ def test_prompts_that_fail_everywhere_use_up_their_attempts_and_the_others_are_t
         (32, TYPO, 32),
         (33, TYPO, 0),
         (3, NO_PACKAGE, 0),
+        (3, "KeyError: 'OPENAI_API_KEY'", 0),
         (3, "KeyError: 'HF_TOKEN'", 0),
         (3, "KeyError: 'E'", 3),
         (3, "KeyError: '1200'", 3),

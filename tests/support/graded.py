@@ -33,8 +33,7 @@ class GradedRun(VirtualRun):
         end = self.now + seconds
         while self.now < end and not self.breaker.broken:
             self.turn(0.5, trainer_waiting=True)
-            if asked := self.breaker.next_dry_run(self.now):
-                self.breaker.on_dry_run(asked, self.dry_run(asked.controls), self.dry_run(asked.suspects), self.now)
+            self.serve_dry_run()
             for name, worker in self.workers.items():
                 for prompt in worker.prompts[:1]:
                     error = self.faults.get(name, lambda _: None)(prompt)
@@ -48,8 +47,11 @@ class GradedRun(VirtualRun):
         for _ in range(seconds):
             self.step(*self.workers.values())
             self.turn(1, trainer_waiting=True)
-            if asked := self.breaker.next_dry_run(self.now):
-                self.breaker.on_dry_run(asked, self.dry_run(asked.controls), self.dry_run(asked.suspects), self.now)
+            self.serve_dry_run()
+
+    def serve_dry_run(self):
+        if asked := self.breaker.next_dry_run(self.now):
+            self.breaker.on_dry_run(asked, self.dry_run(asked.controls), self.dry_run(asked.suspects), self.now)
 
     def dry_run(self, tasks):
         errors = [self.faults.get("trainer", lambda _: None)(task.prompt["id"]) for task in tasks]
